@@ -19,6 +19,7 @@ from nbmonitor.capture.sites import site_of
 from nbmonitor.faults import Feature
 from nbmonitor.settings import NBMonitor
 from nbmonitor.watchdog import Watchdog
+from nbmonitor.watchdog.post import Post
 
 if TYPE_CHECKING:
     from nbmonitor.capture.seams.session import Seams
@@ -38,8 +39,9 @@ class Monitor:
         self.settings.observe(lambda _: self._update_listening(), "enabled")
         self.backlog = Backlog(self._shipped)
         self.alerts = Alerts(self.settings)
-        self.watchdog = Watchdog(self.settings, self.alerts, self.backlog, lambda: self.active_runs)
-        self.watchdog.post.is_paused = lambda: not self.is_listening
+        self.watchdog = Watchdog(
+            Post(self.settings, self.alerts, self.backlog, lambda: self.active_runs, lambda: self._pauses > 0)
+        )
         self.on_progress: Callable[[], None] | None = None  # called by the training thread
         self.on_tracked: list[Callable[[LiveRuns], None]] = []  # called by the tracker's thread
         self.error_is_explained = False  # that of this cell, by the cards of its child processes

@@ -5,7 +5,6 @@ import contextlib
 import linecache
 import os
 import shutil
-import threading
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -79,13 +78,15 @@ class CrashWatch:
     def _before_cell(self, *_: object) -> None:
         self._depth += 1
         if self._box is not None and self._box.record is not None:
-            self._box.record.thread = threading.get_ident()
+            self._box.record.cell_began()
 
     def _after_cell(self, *_: object) -> None:
         self._depth = max(0, self._depth - 1)
         if self._box is not None and not self._depth:
             self._is_cell_noted = False
             self._box.note(cell=None)
+            if self._box.record is not None:
+                self._box.record.cell_ended()
 
     def _exit_was_asked(self, change: dict[str, Any]) -> None:
         if self._box is not None:

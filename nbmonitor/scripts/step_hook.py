@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from time import perf_counter
 
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from nbmonitor.capture.seams.tap import never_compiled
@@ -14,7 +14,7 @@ def after_each_step(listener: Callable[[float], None]) -> Callable[[], None]:
 
     @never_compiled
     def hook(optimizer: object, args: object, kwargs: object) -> None:
-        if not is_compiling():
+        if not is_dynamo_compiling():
             listener(perf_counter())
 
     never_compiled(listener)

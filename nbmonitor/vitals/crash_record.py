@@ -18,7 +18,10 @@ from nbmonitor.store.last_words import Place, add_notes, count_oom_kills, own_re
 from nbmonitor.ticker import Ticker
 from nbmonitor.vitals.memory_left import MemoryGauge
 
-_SAMPLE_SECONDS = 0.2
+# A sample runs from cold caches and takes most of a millisecond. While steps follow each other, or between
+# cells, it says the same each time.
+_CLOSE_SECONDS, _STEADY_SECONDS = 0.2, 2.0
+_NEW_PEAK = 1.05
 _RING_STEPS = 8192  # more than any loop takes before the tracker has caught up
 _DEEPEST_STACK = 60
 
@@ -29,7 +32,12 @@ class CrashRecord:
     def __init__(self, **notes: object) -> None:
         """Raises OSError where there is no room for one."""
         self.folder = own_record_folder()
-        self.thread = threading.get_ident()  # whose stack is sampled
+        self._thread = threading.get_ident()  # whose stack is sampled
+        self._is_idle = False
+        self._advanced = self._next_step_due = 0.0
+        self._peak = 0
+        self._is_close = False
+        self._stopping = threading.Event()
         self._gauge = MemoryGauge()
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
@@ -49,20 +57,36 @@ class CrashRecord:
         if _sigterm_is_unhandled():
             faulthandler.register(signal.SIGTERM, self._terminated, all_threads=False, chain=True)
         self._write_sample([])
-        self._sampler = Ticker("the crash record", self._take_sample, _SAMPLE_SECONDS)
+        self._sampler = Ticker("the crash record", self._take_samples, _STEADY_SECONDS)
+        self._look_closely()
 
     def note(self, **notes: object) -> None:
         add_notes(self.folder, **notes)
+
+    def cell_began(self) -> None:
+        """On the thread that runs it."""
+        self._thread, self._is_idle = threading.get_ident(), False
+        self._advanced = self._next_step_due = 0.0
+        self._look_closely()
+
+    def cell_ended(self) -> None:
+        self._is_idle = True
 
     def step_ended(self, now: float) -> None:
         self._steps[next(self._slots)] = now
 
     def step_tracked(self, step: int, ended: float) -> None:
-        steps = self._steps
+        """The tracker calls this regularly, also when there is no new step."""
+        steps, now = self._steps, time.monotonic()
         if (step, ended) != (steps[0], steps[1]):
             steps[0], steps[1], steps[2], steps[3] = step, ended, steps[0], steps[1]
+            gap, self._advanced = now - (self._advanced or now), now
+            self._next_step_due = now + min(1.5 * gap, _STEADY_SECONDS)
+        elif not self._is_steady:
+            self._look_closely()
 
     def stop_sampling(self) -> None:
+        self._stopping.set()
         self._sampler.stop(timeout=1.0)
 
     def discard(self) -> None:
@@ -80,15 +104,33 @@ class CrashRecord:
             file.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _take_sample(self) -> None:
-        self._write_sample(_stack_of(self.thread))
+    @property
+    def _is_steady(self) -> bool:
+        return self._is_idle or time.monotonic() < self._next_step_due
 
-    def _write_sample(self, stack: list[Place]) -> None:
-        oom_kills = count_oom_kills(self._gauge.oom_counters)
-        sample = {"time": time.time(), "stack": stack, "oom_kills": oom_kills, **self._gauge.read()}
+    def _look_closely(self) -> None:
+        if not self._is_close:
+            self._is_close = True
+            self._sampler.tick(0)
+
+    def _take_samples(self) -> None:
+        while not self._stopping.is_set():
+            used = self._write_sample(_stack_of(self._thread))
+            is_growing, self._peak = used > _NEW_PEAK * self._peak, max(self._peak, used)
+            self._is_close = False  # first, so that a cell which begins just now asks again
+            if self._is_steady and not is_growing:
+                return
+            self._is_close = True
+            self._stopping.wait(_CLOSE_SECONDS)
+
+    def _write_sample(self, stack: list[Place]) -> int:
+        """Return the bytes in use."""
+        memory, oom_kills = self._gauge.read(), count_oom_kills(self._gauge.oom_counters)
+        sample = {"time": time.time(), "stack": stack, "oom_kills": oom_kills, **memory}
         with contextlib.suppress(OSError):
             self._sample.seek(0)
             self._sample.write(json.dumps(sample).encode() + b"\n")
+        return memory["used"] or 0
 
     def _fall_silent(self) -> None:
         """A forked child's crash is not its parent's. Its handlers stay, since the user's may lie on top."""

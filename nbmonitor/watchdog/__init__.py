@@ -7,17 +7,12 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from nbmonitor.alerts import Alerts
-from nbmonitor.capture.backlog import Backlog
-from nbmonitor.settings import NBMonitor
 from nbmonitor.ticker import Ticker
 from nbmonitor.watchdog.post import Cell, Post
 
 if TYPE_CHECKING:
-    from nbmonitor.live import LiveRun
     from nbmonitor.watchdog.rounds import Rounds
 
 _ROUND_SECONDS = 1.0
@@ -25,19 +20,13 @@ _PATIENCE_SECONDS = 2.0
 
 
 class Watchdog:
-    def __init__(
-        self,
-        settings: NBMonitor,
-        alerts: Alerts,
-        backlog: Backlog,
-        active_runs: "Callable[[], list[LiveRun]]",
-    ) -> None:
-        self.post = Post(settings, alerts, backlog, active_runs)
+    def __init__(self, post: Post) -> None:
+        self._post = post
         self._is_started = False
         self._process = os.getpid()
         self._ticker: Ticker | None = None
         self._rounds: Rounds | None = None
-        settings.observe(lambda _: self._update_thread(), "enabled")
+        post.settings.observe(lambda _: self._update_thread(), "enabled")
 
     def start(self) -> None:
         """Capture is turned on. The calling thread is the one to watch."""
@@ -51,33 +40,33 @@ class Watchdog:
         self._update_thread()
 
     def cell_began(self) -> None:
-        self.post.cell = Cell(threading.get_ident(), threading.get_native_id(), time.monotonic())
+        self._post.cell = Cell(threading.get_ident(), threading.get_native_id(), time.monotonic())
 
     def cell_ended(self, succeeded: bool) -> None:
         """A stall that is over must say so before the cell's output is complete."""
-        self.post.cell.succeeded = succeeded
-        if self._ticker is not None and self.post.cell.is_stalled:
+        self._post.cell.succeeded = succeeded
+        if self._ticker is not None and self._post.cell.is_stalled:
             self._ticker.tick(_PATIENCE_SECONDS)
 
     def _update_thread(self) -> None:
         if os.getpid() != self._process:  # a forked child has no such thread
             return
-        is_wanted = self._is_started and self.post.settings.enabled
+        is_wanted = self._is_started and self._post.settings.enabled
         if is_wanted and self._ticker is None:
-            self.post.is_leaving = False
+            self._post.is_leaving = False
             self._ticker = Ticker("watching for hangs", self._round, _ROUND_SECONDS)
         elif not is_wanted and self._ticker is not None:
             ticker, self._ticker = self._ticker, None
-            self.post.is_leaving = True
+            self._post.is_leaving = True
             ticker.stop(_PATIENCE_SECONDS)
 
     def _round(self) -> None:
-        if self.post.is_leaving:
+        if self._post.is_leaving:
             rounds, self._rounds = self._rounds, None
             if rounds is not None:
                 rounds.close()
-        elif self._rounds or "torch.utils.data" in sys.modules or self.post.active_runs():
+        elif self._rounds or "torch.utils.data" in sys.modules or self._post.active_runs():
             from nbmonitor.watchdog.rounds import Rounds
 
-            self._rounds = self._rounds or Rounds(self.post)
+            self._rounds = self._rounds or Rounds(self._post)
             self._rounds.make()

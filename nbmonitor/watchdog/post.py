@@ -1,7 +1,7 @@
 """What the watchdog is told by the rest of the process."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from nbmonitor.alerts import Alerts
@@ -23,18 +23,12 @@ class Cell:
     is_stalled: bool = False
 
 
+@dataclass(eq=False)
 class Post:
-    def __init__(
-        self,
-        settings: NBMonitor,
-        alerts: Alerts,
-        backlog: Backlog,
-        active_runs: "Callable[[], list[LiveRun]]",
-    ) -> None:
-        self.settings = settings
-        self.alerts = alerts
-        self.backlog = backlog
-        self.active_runs = active_runs
-        self.cell = Cell()
-        self.is_leaving = False
-        self.is_paused: Callable[[], bool] = lambda: False
+    settings: NBMonitor
+    alerts: Alerts
+    backlog: Backlog
+    active_runs: "Callable[[], list[LiveRun]]"
+    is_paused: Callable[[], bool]
+    cell: Cell = field(default_factory=Cell)
+    is_leaving: bool = False
