@@ -93,6 +93,13 @@ class Clock:
         self.was_resumed = False
         self.moves += 1
 
+    def call_epoch_zero_one(self) -> None:
+        """What was printed as epoch 0.0 has turned out to be the start of epoch 1."""
+        if self.epoch == 0:
+            self.epoch = self._first_epoch = 1
+            self._shift -= 1
+            self._offsets = {1: self._offsets[0]}
+
     def name_past_epoch(self, epoch: int) -> None:
         """A summary names the epoch that lines without one have just been through."""
         if epoch != self.epoch:

@@ -6,7 +6,7 @@ import numpy as np
 
 from nbmonitor.store.records import Description, Floats, Points, Record, Revision
 
-MOST_SERIES = 200
+_MOST_SERIES = 200
 
 
 class Curve:
@@ -73,7 +73,7 @@ class Curves:
         return self.by_name[name]
 
     def has_room_for(self, name: str) -> bool:
-        return name in self.by_name or len(self.by_name) < MOST_SERIES
+        return name in self.by_name or len(self.by_name) < _MOST_SERIES
 
     def drop_from(self, step: int) -> None:
         for curve in self.by_name.values():

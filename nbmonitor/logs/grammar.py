@@ -18,7 +18,9 @@ _CODE = re.compile(rf'\s{{0,80}}(?:File "|(?:-{{1,9}}>\s{{0,9}})?(?:\S\s{{0,40}}
 _COMPLAINT = re.compile(r"\w(?:Warning|Error): ")
 _SOURCE_LINE = re.compile(rf"-{{1,9}}> {SLOT} |(?: {{0,9}}{SLOT})? {{4,40}}[a-z_][\w.]{{0,60}} [-+]?= [^=]*$")
 _DECIMAL_COMMA = re.compile(rf"(?:loss|acc|accuracy) ?[:=]? ?({SLOT}),({SLOT})(?!,{SLOT})", re.IGNORECASE)
-_LONGEST_HEADING = 12
+_COMMA_IN_A_VALUE = Doubt(
+    "has a comma inside a value, which may mark decimals or thousands. Print it with a point"
+)
 
 
 def parse(template: str, numbers: Sequence[str], *, is_certain: bool = False) -> Shape | None:
@@ -28,13 +30,11 @@ def parse(template: str, numbers: Sequence[str], *, is_certain: bool = False) ->
         return None
     text = with_hints(plain(template).rstrip())
     if (comma := _DECIMAL_COMMA.search(text)) and all(is_whole(numbers[index_of(n)]) for n in comma.groups()):
-        return Doubt(
-            "has a comma inside a value, which may mark decimals or thousands. Print it with a point"
-        )
+        return _COMMA_IN_A_VALUE
     line = Line(numbers)
     line.read(text)
     if report := _report(line, template, text, is_certain):
-        return report
+        return _COMMA_IN_A_VALUE if any("," in numbers[field.value] for field in report.fields) else report
     if known.RESUMING.search(text.lower()):
         return Resumption()
     return _heading(line, template, text)
@@ -83,7 +83,7 @@ def _lists_settings(report: Report, line: Line, text: str) -> bool:
 
 def _heading(line: Line, template: str, text: str) -> Heading | None:
     words = words_of(text)
-    if line.is_prose or len(words) > _LONGEST_HEADING or not known.NOT_A_HEADING.isdisjoint(words):
+    if line.is_prose or len(words) > known.LONGEST_HEADING or not known.NOT_A_HEADING.isdisjoint(words):
         return None
     if not known.ENDINGS.isdisjoint(words):
         return None if line.split in (None, "train") or "summary" not in words else Heading(line.split)

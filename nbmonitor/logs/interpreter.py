@@ -43,6 +43,7 @@ class Interpreter:
         self._lines_not_understood = 0
         self._overflows_announced = 0
         self._epoch_seems_over = False
+        self._has_seen_part_of_an_epoch = False
 
     def take(self, shape: Shape | None, numbers: Numbers, rank: int | None) -> None:
         if shape is None:
@@ -77,11 +78,11 @@ class Interpreter:
     def _take_report(self, report: Report, numbers: Numbers) -> None:
         epoch = count = total = None
         if report.epoch is not None:
-            epoch = _epoch(numbers[report.epoch], report.has_partial_epochs)
+            epoch = self._epoch(numbers[report.epoch], report.has_partial_epochs)
         if report.count is not None:
             count, total = whole(numbers[report.count]), _whole_at(numbers, report.total)
             if report.count_factor > 1 and count is not None:
-                count = whole(f"{float(numbers[report.count]) * report.count_factor:.0f}")
+                count = whole(f"{float(numbers[report.count].replace(',', '')) * report.count_factor:.0f}")
         elif epoch is None and is_stray(
             report, numbers, self.clock.moves, self._context.epoch, self._lines_not_understood
         ):
@@ -111,6 +112,16 @@ class Interpreter:
             self._overflows_announced = 0
         if report.is_bar and count is not None and (total is None or count < total):
             self.curves.unsettled = plan.curves
+
+    def _epoch(self, number: str, may_be_partial: bool) -> int | None:
+        """At 0.25 epochs a job is in its first. But 0.0, 1.0 and 2.0 alone are a data frame's counter."""
+        epoch = whole(number)
+        if epoch is None or not may_be_partial:
+            return epoch
+        if not self._has_seen_part_of_an_epoch and float(number) != epoch:
+            self._has_seen_part_of_an_epoch = True
+            self.clock.call_epoch_zero_one()
+        return max(math.ceil(float(number)), 1) if self._has_seen_part_of_an_epoch else epoch
 
     def _plan(self, report: Report, unnamed: Split | None) -> Plan:
         if len(self._plans) >= _MOST_PLANS:
@@ -198,7 +209,8 @@ class Interpreter:
                 clock.name_past_epoch(epoch)
         if is_running and count is not None and (total is None or count < total - 1):
             self.curves.unsettled = plan.curves
-        if not report.has_partial_epochs and (clock.total is None or clock.is_near_total):
+        is_partial = report.has_partial_epochs and self._has_seen_part_of_an_epoch
+        if not is_partial and (clock.total is None or clock.is_near_total):
             self._epoch_seems_over = True
         if report.epoch is not None and plan.held_out[0][1].count > 1:
             self.looks_like_training = True
@@ -239,9 +251,3 @@ class Interpreter:
 
 def _whole_at(numbers: Numbers, index: int | None) -> int | None:
     return None if index is None else whole(numbers[index])
-
-
-def _epoch(number: str, is_partial: bool) -> int | None:
-    """At 0.25 epochs a job is in its first."""
-    epoch = whole(number)
-    return max(math.ceil(float(number)), 1) if is_partial and epoch is not None else epoch

@@ -54,8 +54,11 @@ class Matcher:
         entry = self._entries.get(key) or self._learn(key, line, parts, is_careful=False)
         if entry.needs_care:
             parts = careful_split(line)
-            key = "\1" + "\0".join(parts[::2])
+            # A counter may group its thousands and a value may not, so where they are is part of the shape.
+            key = "\1" + "".join("," if "," in n else "\1" for n in parts[1::2]) + "\0".join(parts[::2])
             entry = self._entries.get(key) or self._learn(key, line, parts, is_careful=True)
+        if entry.is_two_lines and not _BAR_END.search(line):  # a line with other padding was
+            entry = self._parse(line, parts)
         if entry.is_two_lines:
             start = 0
             for end in [*(found.end() for found in _BAR_END.finditer(line)), len(line)]:

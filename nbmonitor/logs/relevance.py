@@ -12,7 +12,6 @@ _PLACES = (
     | {"resume", "resumed", "resuming", "restart", "restarted", "restarting", "requeued", "checkpoint"}
 ) - {"it", "e", "b"}
 _FOREIGN = re.compile("|".join(known.TRANSLATIONS))
-_LONGEST_HEADING = 12
 _LEVELS = ("info", "warning", "debug")
 # These change from line to line, and mean nothing: padding, the fill of a bar, and a sample's file.
 # A digit in the fill has to stay, since it moves the numbers behind it.
@@ -39,6 +38,6 @@ def is_worth_parsing(words: str, *, is_under_header: bool) -> bool:
     if not text.isascii() and _FOREIGN.search(text):
         return True
     preamble = next((found.index(level) + 1 for level in _LEVELS if level in found), 0)
-    if len(found) - preamble > _LONGEST_HEADING + 2 * max(text.count("\0") - 2, 0):
+    if len(found) - preamble > known.LONGEST_HEADING + 2 * max(text.count("\0") - 2, 0):
         return False
     return is_under_header or "[\0:\0" in text or not _PLACES.isdisjoint(found)

@@ -8,6 +8,9 @@ from nbmonitor.text.lines import LONGEST_LINE, clean
 
 # Cleaning is slow, and changes nothing in text that has none of these.
 _NEEDS_CLEANING = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\xa0\u200b\ufeff\ufffd\u241b]")
+# Numbers as East Asian keyboards and word processors write them.
+_TO_ASCII = {ord(mark) + 0xFEE0: mark for mark in "0123456789.+-eE%"} | {0x2212: "-"}
+_NOT_ASCII = re.compile(f"[{''.join(map(chr, _TO_ASCII))}]")
 _SPELLED_CODE = re.compile(r"\[(?:[\d;]{1,40}m|[\d;?]{0,9}[A-K](?![\w@]))")
 _WHOLE_PART = re.compile(r"(?<![.\d])-?\d+")
 _LONG_FRACTION = re.compile(r"0{10,}")
@@ -48,6 +51,8 @@ class LineCutter:
         self._recent: deque[str] = deque(maxlen=_LINES_TO_COMPARE)
 
     def cut(self, text: str) -> list[str]:
+        if not text.isascii() and _NOT_ASCII.search(text):
+            text = text.translate(_TO_ASCII)
         *whole, rest = text.replace("\r", "\n").split("\n")
         if whole:
             whole[0], self._rest = self._rest + whole[0], ""

@@ -80,6 +80,7 @@ PROSE = _words(
     "restoring restored loaded loading stopping previous lowest highest expected baseline"
 )
 ENDINGS = _words("end ended finished finish done complete completed took summary averaged")
+LONGEST_HEADING = 12  # words
 # A line that names a split with one of these does not announce that split's results.
 NOT_A_HEADING = (
     _words(

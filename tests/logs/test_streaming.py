@@ -112,3 +112,50 @@ def test_an_accuracy_that_passes_one_shows_that_the_earlier_ones_were_percent():
 def test_one_stray_line_does_not_take_a_curve_away():
     epochs = "".join(f"Epoch {n} loss 0.{9 - n}5\n" for n in range(1, 6))
     assert len(values(read(epochs + "batch 3/10 loss 0.11\n"))["train/loss"]) == 5
+
+
+def test_full_width_numbers_read_as_plain_ones():
+    wide = {ord(mark): ord(mark) + 0xFEE0 for mark in "0123456789."} | {ord("-"): 0x2212}
+    for text in ("step 1 loss 0.52\nstep 2 loss -0.41\n", "step,loss\n1,0.52\n2,-0.41\n"):
+        loss = read(text.translate(wide)).series("train/loss")
+        assert (loss.steps.tolist(), loss.values.tolist()) == ([1, 2], [0.52, -0.41])
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("epoch,loss,val_loss\n", "{epoch},0.{n}1,0.{n}5\n"),
+        ("epoch,step,loss,val_loss\n", "{epoch},{n}4,0.{n}1,\n{epoch},{n}9,0.{n}2,\n{epoch},{n}9,,0.{n}5\n"),
+        ("", "epoch {epoch} step 1 loss 0.{n}1\nepoch {epoch} step 2 loss 0.{n}2\n"),
+    ],
+)
+def test_whole_epochs_read_the_same_with_a_point(first, header, rows):
+    plain, with_point = (
+        header + "".join(rows.format(epoch=kind(first + n), n=n) for n in range(3)) for kind in (int, float)
+    )
+    assert outcome([with_point.encode()]) == outcome([plain.encode()])
+    assert read(with_point).events == read(plain).events
+
+
+def test_parts_of_epochs_may_start_at_zero():
+    history = read("".join(f"{{'loss': 0.{9 - n}1, 'epoch': {n / 2}}}\n" for n in range(5)))
+    assert [(event.step, event.details["epoch"]) for event in history.events] == [(2, 1), (4, 2)]
+
+
+@pytest.mark.parametrize(
+    ("text", "losses"),
+    [
+        (
+            "1/9 [00:01<00:02, 3.1it/s, loss=0.5]  Done\n"
+            "2/9 [00:01<00:02, 3.1it/s, loss=0.4]            Done\n",
+            [0.5, 0.4],
+        ),
+        ("epoch 1.5 loss inf\nepoch 1,000 loss 0.5\n", [float("inf"), 0.5]),
+        ("step 1K loss inf\nstep 1,000K loss 0.5\n", [float("inf"), 0.5]),
+        ("step 1 loss per batch 1,000\nstep 2 train/val loss: 1/2,000\n", None),
+    ],
+    ids=["padding behind a bar", "grouped epoch", "grouped thousands of steps", "comma in a value"],
+)
+def test_lines_that_once_crashed_the_reader(text, losses):
+    assert values(read(text)).get("train/loss") == losses
