@@ -24,7 +24,7 @@ from nbmonitor.store.folders import new_run_id
 from nbmonitor.store.following import FollowedRun
 from nbmonitor.store.records import Event, Info, Points, Progress, StatusChange
 from nbmonitor.store.writer import RunWriter
-from nbmonitor.views.run import run_bundle
+from nbmonitor.views.run import runs_bundle
 from tests.support.lab import Lab
 
 _SERIES = ("loss", "top1", "top5", "lr", "loss_scale", "step_time", "data_wait")
@@ -243,7 +243,7 @@ def notebook(session: Session) -> None:
             .folder
         )
         run.catch_up()
-        outputs[steps] = nbformat.v4.new_output("display_data", run_bundle([(run.folder, run.digest)]))
+        outputs[steps] = nbformat.v4.new_output("display_data", runs_bundle([run.digest]))
         size = len(_notebook([outputs[steps]]).encode())
         print(f"A saved dashboard of {steps:,} steps: {size / 1000:.0f} kB")
     session.read_all()

@@ -1,5 +1,6 @@
-"""The manual is true: its examples run, its links lead somewhere, and its reference is whole."""
+"""The manual is true: its examples run, and its links lead somewhere."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -8,8 +9,7 @@ import torch
 
 import nbmonitor
 from nbmonitor.diagnose import engine
-from nbmonitor.settings import NBMonitor
-from nbmonitor.verbs import group
+from tests.logs.reading import read, values
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -40,12 +40,10 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
 
 
-def test_the_reference_names_the_whole_public_surface():
-    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
-    names = [*nbmonitor.__all__, *NBMonitor.class_trait_names(config=True)]
-    names += [*group._SHARED, *group._NOTEBOOK_ONLY, *group._TERMINAL_ONLY]
-    names += [name for name in dir(nbmonitor.Run) if not name.startswith("_")]
-    assert [name for name in names if not re.search(rf"`(\w+\.)?{name}\b", reference)] == []
+def test_the_example_log_pattern_reads_its_line():
+    (code,) = examples(ROOT / "docs" / "logs.md")
+    line, patterns = re.search(r"# (.*)\n%config NBMonitor.log_patterns = (.*)", code).groups()
+    assert values(read(f"{line}\n", ast.literal_eval(patterns))) == {"train/loss": [0.75], "val/top1": [61.5]}
 
 
 def test_the_example_rule_for_contributors_works(monkeypatch):

@@ -10,6 +10,10 @@ from nbmonitor.store.cards import Diagnosis
 class Card(Diagnosis):
     """What happened, the evidence and the fix. `str(card)` holds all of its text."""
 
+    def __dir__(self) -> list[str]:
+        """The other fields are public as the keys of `to_dict()`."""
+        return ["id", "severity", "to_dict"]
+
     def __str__(self) -> str:
         from nbmonitor.views.card import card_text
 

@@ -1,8 +1,8 @@
 """Finds stored runs."""
 
 import os
-from pathlib import Path
 
+from nbmonitor.api.paths import user_path
 from nbmonitor.api.run import Run, own_run, stored_run
 from nbmonitor.monitor import the_monitor
 from nbmonitor.store.codec import NewerFormatError
@@ -36,7 +36,7 @@ def open_run(id_name_or_path: str | os.PathLike[str]) -> Run:
 def _name_of(run: Run) -> str | None:
     try:
         return run.name
-    except NewerFormatError:
+    except (NewerFormatError, OSError):
         return None
 
 
@@ -46,7 +46,7 @@ def _find(id_name_or_path: str | os.PathLike[str]) -> Run:
         found = next((run for run in known if run.id == wanted), None)
         if found := found or next((run for run in known if _name_of(run) == wanted), None):
             return found
-    if wanted and record_files(folder := Path(wanted).expanduser().absolute()):
+    if wanted and record_files(folder := user_path(wanted)):
         return next((run for run in known if run._folder == folder), None) or stored_run(folder)
     latest = ", ".join(f"{run.id} ({_name_of(run)})" for run in known[:_RUNS_NAMED_IN_AN_ERROR])
     there = f"The latest runs are: {latest}." if known else f"There are no runs in {runs_root()}."

@@ -1,14 +1,15 @@
 """The public functions that act on this process, or read a text."""
 
 import contextlib
+import numbers
 import os
 import sys
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbmonitor.api.card import Card, as_card
+from nbmonitor.api.paths import user_path
 from nbmonitor.api.run import Run, StartedRun, own_run
 from nbmonitor.capture import logged, stopping
 from nbmonitor.monitor import the_monitor
@@ -48,9 +49,9 @@ def watch(model: "Module", every: int = 100) -> None:
     """Record each layer's gradient norm, weight norm and update-to-weight ratio, once in `every` steps."""
     if "torch" not in sys.modules or not isinstance(model, sys.modules["torch"].nn.Module):
         raise TypeError(f"watch needs a torch.nn.Module, not {type(model).__name__}.")
-    if not isinstance(every, int) or every < 1:
+    if not isinstance(every, numbers.Integral) or every < 1:
         raise ValueError(f"`every` must be a whole number of steps from 1 up, not {every!r}.")
-    the_monitor().seams_for_torch().layers.watch(model, every)
+    the_monitor().seams_for_torch().layers.watch(model, int(every))
 
 
 def current_run() -> Run | None:
@@ -64,7 +65,7 @@ def read_log(path: str | os.PathLike[str]) -> Run:
     """A run from a text log, a CSV of metrics or TensorBoard's event files. Nothing is stored."""
     from nbmonitor.logfiles import RecordsInMemory, read_log_file
 
-    file, settings = Path(path).expanduser().absolute(), the_monitor().settings
+    file, settings = user_path(path), the_monitor().settings
     records, doubts = read_log_file(file, settings.log_patterns, settings.ignore)
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)

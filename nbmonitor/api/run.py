@@ -4,6 +4,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -19,24 +20,32 @@ from nbmonitor.store.digest import Digest
 from nbmonitor.store.history import History, Series
 from nbmonitor.store.outline import Outline
 from nbmonitor.store.reader import FolderReader, Reader
-from nbmonitor.store.records import Event, Status
+from nbmonitor.store.records import Status
 from nbmonitor.store.writer import WriterReader
 
 if TYPE_CHECKING:
     import pandas
     from plotly.graph_objects import Figure
 
-Fold = TypeVar("Fold", Outline, History, Digest)
+_Fold = TypeVar("_Fold", Outline, History, Digest)
 
 
-class _Follower(Generic[Fold]):
+@dataclass(frozen=True)
+class Event:
+    """Something that happened at a step, such as "overflow", "scale-growth" or "epoch"."""
+
+    kind: str
+    step: int
+
+
+class _Follower(Generic[_Fold]):
     """Keeps one view of a run up to date, reading nothing until it is first asked for."""
 
-    def __init__(self, view: Fold, reader: Reader) -> None:
-        self._view: Fold = view
+    def __init__(self, view: _Fold, reader: Reader) -> None:
+        self._view: _Fold = view
         self._reader = reader
 
-    def __call__(self) -> Fold:
+    def __call__(self) -> _Fold:
         the_monitor().catch_up()
         for writer, record in self._reader.read_new():
             self._view.add(writer, record)
@@ -72,8 +81,9 @@ class Run:
 
     @property
     def events(self) -> list[Event]:
-        """Each has a `step`, and a `kind` such as "overflow", "scale-growth" or "epoch"."""
-        return sorted(self._history().events, key=lambda event: event.step)
+        """In order of step."""
+        events = sorted(self._history().events, key=lambda event: event.step)
+        return [Event(event.kind, event.step) for event in events]
 
     @property
     def cards(self) -> list[Card]:
@@ -140,9 +150,9 @@ class Run:
         return run_text(self._digest())
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
-        from nbmonitor.views.run import run_bundle
+        from nbmonitor.views.run import runs_bundle
 
-        return run_bundle([(self._folder, self._digest())])
+        return runs_bundle([self._digest()])
 
 
 class StartedRun(Run):

@@ -1,12 +1,12 @@
 """`explain`."""
 
 import json
-import os
 import sys
 
 import click
 
 from nbmonitor import api
+from nbmonitor.api.paths import user_path
 from nbmonitor.diagnose.engine import diagnose_stream
 from nbmonitor.text.decoding import NotTextError, read_text
 from nbmonitor.verbs.host import BadInput, Host, pass_host
@@ -47,7 +47,7 @@ def _read(host: Host, file: str | None) -> list[api.Card]:
     if file is None and sys.stdin.isatty():
         raise BadInput("Give a FILE to explain, pipe a log in, or give - and paste one.")
     name = "Standard input" if from_stdin else repr(file)
-    path = os.path.expanduser(file or "-")  # noqa: PTH111 - `Path` raises for an unknown user
+    path = "-" if file is None or from_stdin else str(user_path(file))
     try:
         with click.open_file(path, "rb") as stream:
             return [api.as_card(found) for found in diagnose_stream(read_text(stream))]

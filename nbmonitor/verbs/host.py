@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Protocol
 
 import click
 
+from nbmonitor.views.wording import printable
+
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
@@ -44,6 +46,9 @@ class BadInput(click.ClickException):
     """One clear line for the user, and exit status 2."""
 
     exit_code = 2
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
 
 
 pass_host = click.make_pass_decorator(Host)

@@ -10,6 +10,7 @@ from nbmonitor.store.folders import runs_root
 from nbmonitor.verbs.host import BadInput, Host, pass_host
 from nbmonitor.verbs.opening import digest_of
 from nbmonitor.views.markup import render
+from nbmonitor.views.wording import one_line
 
 _COLUMNS = ("id", "name", "status", "started", "steps", "train/loss", "val/loss", "val/top1", "cards")
 
@@ -19,7 +20,7 @@ class _Listing:
     rows: list[tuple[str, ...]]
 
     def __repr__(self) -> str:
-        table = [_COLUMNS, *([" ".join(cell.split()) for cell in row] for row in self.rows)]
+        table = [_COLUMNS, *(list(map(one_line, row)) for row in self.rows)]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 

@@ -1,8 +1,12 @@
 """Runs and logs as the verbs read them, with a clear line for each way in which that can fail."""
 
 import os
+import warnings
+
+import click
 
 from nbmonitor import api
+from nbmonitor.api.paths import user_path
 from nbmonitor.logs.shapes import UnreadableLogError
 from nbmonitor.monitor import the_monitor
 from nbmonitor.store.codec import NewerFormatError
@@ -18,14 +22,18 @@ def open_run_or_log(name: str) -> api.Run:
     except NewerFormatError as error:
         raise BadInput(str(error)) from None
     except api.UnknownRunError as error:
-        if not os.path.exists(os.path.expanduser(name)):  # noqa: PTH110, PTH111 - `Path` raises for odd names
+        if not os.path.exists(user_path(name)):  # noqa: PTH110 - `Path` raises for odd names
             raise BadInput(str(error)) from None
     try:
-        run = api.read_log(name)
+        with warnings.catch_warnings(record=True) as doubts:
+            warnings.simplefilter("always", UserWarning)
+            run = api.read_log(name)
     except UnreadableLogError as error:
         raise BadInput(str(error)) from None
     except OSError as error:
         raise BadInput(f"{name!r} cannot be read: {error.strerror or error}.") from None
+    for doubt in doubts:
+        click.echo(f"Warning: {doubt.message}", err=True)
     if not run.names and not run.cards:
         raise BadInput(
             f"{name!r} has no training values that nbmonitor knows. See the setting `log_patterns`."

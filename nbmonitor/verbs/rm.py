@@ -13,8 +13,9 @@ from nbmonitor.store.edits import delete_run, is_running
 from nbmonitor.store.folders import record_files, runs_root
 from nbmonitor.store.reader import read_outline
 from nbmonitor.verbs.host import BadInput
+from nbmonitor.views.wording import one_line
 
-_AGE = re.compile(r"(\d+\.?\d*) ?([a-z]+)")
+_AGE = re.compile(r"(\d+(?:\.\d*)?) ?([a-z]+)")
 _UNITS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 604800}
 
 
@@ -30,7 +31,7 @@ def rm(wanted: tuple[str, ...], age: str | None, dry_run: bool) -> None:
     if not doomed:
         click.echo(f"No run is older than {age}.")
     for run in doomed:
-        label = run.id if (name := _name(run)) == run.id else f"{run.id} ({name})"
+        label = run.id if (name := _name(run)) == run.id else f"{run.id} ({one_line(name)})"
         try:
             if not dry_run:
                 delete_run(run._folder)
@@ -56,7 +57,18 @@ def _named(wanted: str) -> api.Run:
 
 def _older_than(seconds: float) -> list[api.Run]:
     limit = time.time() - seconds
-    return [run for run in api.runs() if _last_written(run._folder) < limit and not is_running(run._folder)]
+    old = (run for run in api.runs() if _last_written(run._folder) < limit)
+    return [run for run in old if _is_ours(run._folder) and not is_running(run._folder)]
+
+
+def _is_ours(folder: Path) -> bool:
+    """The runs folder may also hold somebody's own JSON Lines files, such as a data set."""
+    try:
+        return bool(read_outline(folder).started)
+    except NewerFormatError:
+        return True
+    except OSError:
+        return False
 
 
 def _seconds(age: str) -> float:

@@ -10,9 +10,9 @@ from nbmonitor.store.digest import Digest
 from nbmonitor.store.folders import runs_root
 from nbmonitor.verbs.host import BadInput, Host, pass_host
 from nbmonitor.verbs.opening import digest_of, open_run_or_log
-from nbmonitor.views.compared import compared_bundle, compared_text
+from nbmonitor.views.compared import compared_text
 from nbmonitor.views.frame import MAX_RUNS
-from nbmonitor.views.run import new_output_id, output_bundle
+from nbmonitor.views.run import runs_bundle
 
 
 @dataclass(repr=False)
@@ -20,12 +20,7 @@ class _Output:
     digests: list[Digest]
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, Any]:
-        outlines = [digest.outline for digest in self.digests]
-        # The server can follow stored runs only, and not logs.
-        are_stored = all((runs_root() / outline.id).is_dir() for outline in outlines)
-        live = are_stored and any(outline.status == "running" for outline in outlines)
-        bundle = compared_bundle if len(outlines) > 1 else output_bundle
-        return bundle(new_output_id(), [outline.id for outline in outlines], self.digests, live)
+        return runs_bundle(self.digests)
 
 
 @click.command()

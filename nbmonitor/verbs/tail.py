@@ -11,6 +11,7 @@ import click
 import psutil
 
 from nbmonitor import api
+from nbmonitor.api.paths import user_path
 from nbmonitor.logfiles import POLL_SECONDS, FollowedLog
 from nbmonitor.monitor import the_monitor
 from nbmonitor.store.digest import Digest
@@ -29,7 +30,7 @@ def tail(host: Host, files: tuple[str, ...], stop: bool) -> None:
 
     A notebook follows in the background, until `tail --stop`. In a terminal, Ctrl-C stops.
     """
-    paths = list(dict.fromkeys(Path(os.path.expanduser(file)).absolute() for file in files))  # noqa: PTH111
+    paths = list(dict.fromkeys(map(user_path, files)))
     if stop:
         stopped = host.tails.stop(paths) if host.tails else []
         if not stopped:

@@ -5,8 +5,7 @@ from typing import Any
 from nbmonitor.store.cards import Diagnosis
 from nbmonitor.views.bug_report import card_markdown
 from nbmonitor.views.markup import render
-
-__all__ = ["CARD_TYPE", "card_bundle", "card_markdown", "card_text"]
+from nbmonitor.views.wording import printable
 
 CARD_TYPE = "application/vnd.nbmonitor.card+json"
 
@@ -21,15 +20,13 @@ def card_text(diagnosis: Diagnosis) -> str:
     lines += _section("Seen:", [_labelled(item.label, item.value) for item in diagnosis.evidence])
     lines += _section("Cause:", [diagnosis.cause] if diagnosis.cause else [])
     lines += _section("Fix:", [_with_code(fix.text, fix.code) for fix in diagnosis.fixes])
-    return "\n".join(lines)
+    return printable("\n".join(lines))
 
 
-def card_bundle(diagnosis: Diagnosis, markdown: str | None = None) -> dict[str, Any]:
-    """`markdown` is what "Copy as Markdown" gives, if not `card_markdown(diagnosis)`."""
-    report = card_markdown(diagnosis) if markdown is None else markdown
+def card_bundle(diagnosis: Diagnosis) -> dict[str, Any]:
     return {
         CARD_TYPE: diagnosis.to_dict(),
-        "text/html": render("card.html", card=diagnosis, markdown=report),
+        "text/html": render("card.html", card=diagnosis, markdown=card_markdown(diagnosis)),
         "text/plain": card_text(diagnosis),
     }
 

@@ -9,6 +9,7 @@ from nbmonitor.views.frame import RUN_TYPE, for_saving, frame
 from nbmonitor.views.markup import render
 from nbmonitor.views.picture import overlaid_pictures
 from nbmonitor.views.snapshot import Json
+from nbmonitor.views.wording import one_line, printable
 
 _BUDGET_BYTES = 4000
 _SIGNS = {"same": "  ", "removed": "- ", "added": "+ ", "gap": ""}
@@ -32,10 +33,10 @@ def compared_bundle(output_id: str, run_ids: Sequence[str], digests: Sequence[Di
 def compared_text(digests: Sequence[Digest]) -> str:
     """A column for each run, since a terminal is narrow."""
     made = comparison(digests, _BUDGET_BYTES)
-    runs = [[" ".join(cell.split()) for cell in row] for row in _grid(digests, made)]
+    runs = [list(map(one_line, row)) for row in _grid(digests, made)]
     padded = [[cell.ljust(max(map(len, run))) for cell in run] for run in runs]
     table = "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
-    return "\n\n".join([table, *(f"{title}\n{lines}" for title, lines in _diffs(digests, made))])
+    return "\n\n".join([table, *(printable(f"{title}\n{lines}") for title, lines in _diffs(digests, made))])
 
 
 def _grid(digests: Sequence[Digest], made: Comparison) -> list[list[str]]:

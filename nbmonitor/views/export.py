@@ -27,7 +27,7 @@ _FOLDER_KINDS = ("", ".tb", ".tensorboard")
 
 def export(history: History, digest: Digest, path: str | os.PathLike[str], *, source: bool = False) -> None:
     """`source` adds that of the run's cell to HTML and JSON."""
-    target = Path(path).expanduser()
+    target = Path(os.path.expanduser(path))  # noqa: PTH111 - `Path` raises for an unknown user
     kind = target.suffix.lower()
     if kind in _FOLDER_KINDS or os.fspath(path).endswith(("/", os.sep)):
         _write_folder(history, target)

@@ -10,7 +10,7 @@ from nbmonitor.store.packing import pack_floats
 from nbmonitor.store.records import Floats, Integers
 from nbmonitor.views.charts import LAYER_STATISTICS, split_layer_name
 
-MAX_ROWS = 36
+_MAX_ROWS = 36
 # Norms are never negative, and NaN is taken: it means that the layer's value was not finite.
 _NOT_MEASURED = -1.0
 
@@ -55,7 +55,7 @@ def _most_unusual(values: Floats, median: float) -> list[int]:
     """Of each group of neighbouring layers, the one farthest from the median. A mean would hide it."""
     with np.errstate(all="ignore"):
         distances = np.abs(np.log(values / median))
-    groups = np.array_split(np.arange(len(values)), min(len(values), MAX_ROWS))
+    groups = np.array_split(np.arange(len(values)), min(len(values), _MAX_ROWS))
     return [int(group[distances[group].argmax()]) for group in groups]  # `argmax` takes NaN first
 
 

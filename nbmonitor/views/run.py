@@ -2,14 +2,16 @@
 
 import secrets
 from collections.abc import Sequence
-from pathlib import Path
 
 from nbmonitor.store.digest import Digest
+from nbmonitor.store.folders import runs_root
+from nbmonitor.views.compared import compared_bundle
 from nbmonitor.views.frame import MAX_RUNS, RUN_TYPE, for_saving, frame
 from nbmonitor.views.markup import render
 from nbmonitor.views.picture import pictures
 from nbmonitor.views.snapshot import Json
 from nbmonitor.views.summary import Fact, Table, damage, epoch_table, facts, latest_values
+from nbmonitor.views.wording import printable
 
 _TABLE_ROWS = 12
 _LATEST_VALUES = 12
@@ -21,11 +23,14 @@ def new_output_id() -> str:
     return secrets.token_hex(8)
 
 
-def run_bundle(runs: list[tuple[Path, Digest]]) -> Json:
-    """Lab goes on following the runs through the server, while any of them is running."""
-    digests = [digest for _, digest in runs]
-    live = any(digest.outline.status == "running" for digest in digests)
-    return output_bundle(new_output_id(), [folder.name for folder, _ in runs], digests, live)
+def runs_bundle(digests: Sequence[Digest]) -> Json:
+    """A new output with one run, or with several compared. Lab follows them while any is running."""
+    outlines = [digest.outline for digest in digests]
+    live = any(outline.status == "running" for outline in outlines)
+    if len(digests) > 1:  # the server can follow stored runs only, and not logs
+        live = live and all((runs_root() / outline.id).is_dir() for outline in outlines)
+    bundle = compared_bundle if len(digests) > 1 else output_bundle
+    return bundle(new_output_id(), [outline.id for outline in outlines], digests, live)
 
 
 def output_bundle(output_id: str, run_ids: Sequence[str], digests: Sequence[Digest], live: bool) -> Json:
@@ -56,7 +61,7 @@ def run_text(digest: Digest) -> str:
         for shown in outline.cards[-_MAX_CARDS:]:
             place = "" if shown.step is None else f" at step {shown.step}"
             lines.append(f"{shown.diagnosis.severity}{place}: {shown.diagnosis.title}")
-        return "\n".join(lines + notes(digest))
+        return printable("\n".join(lines + notes(digest)))
 
 
 def _summary(digest: Digest) -> Json:

@@ -10,6 +10,7 @@ from rich.text import Text
 from nbmonitor.store.digest import Digest
 from nbmonitor.views.run import notes
 from nbmonitor.views.summary import epoch_table, facts, latest_values
+from nbmonitor.views.wording import one_line, printable
 
 _ROWS = 8
 _LATEST_VALUES = 8
@@ -26,17 +27,17 @@ def _parts(digest: Digest, width: int) -> list[RenderableType]:
         outline = digest.outline
         status = (outline.status, _STATUS_STYLES.get(outline.status, ""))
         known = "".join(f", {fact['label']} {fact['value']}" for fact in facts(outline))
-        parts: list[RenderableType] = [Text.assemble("Run ", (outline.name, "bold"), ": ", status, known)]
+        parts: list[RenderableType] = [
+            Text.assemble("Run ", (one_line(outline.name), "bold"), ": ", status, known)
+        ]
         latest = ", ".join(
             f"{fact['label']} {fact['value']}" for fact in latest_values(digest, _LATEST_VALUES)
         )
-        parts.append(Text(f"Latest: {latest}" if latest else "No values."))
+        parts.append(Text(f"Latest: {one_line(latest)}" if latest else "No values."))
         if table := _epochs(digest, width):
             parts.append(table)
-        parts += [
-            Text(f"{card.diagnosis.severity}: {card.diagnosis.title}") for card in outline.cards[-_CARDS:]
-        ]
-        return parts + [Text(note) for note in notes(digest)]
+        cards = [f"{card.diagnosis.severity}: {card.diagnosis.title}" for card in outline.cards[-_CARDS:]]
+        return parts + [Text(printable(line)) for line in (*cards, *notes(digest))]
 
 
 def _epochs(digest: Digest, width: int) -> Table | None:
@@ -44,7 +45,7 @@ def _epochs(digest: Digest, width: int) -> Table | None:
     if (epochs := epoch_table(digest, _ROWS)) is None:
         return None
     columns, room = [], width - len("epoch  unfinished  ")
-    for index, name in enumerate(epochs["columns"]):
+    for index, name in enumerate(map(one_line, epochs["columns"])):
         room -= 2 + max(len(name), *(len(row["cells"][index]) for row in epochs["rows"]))
         if room >= 0:
             columns.append(name)

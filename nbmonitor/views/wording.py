@@ -1,12 +1,24 @@
-"""Numbers as people read them."""
+"""Numbers and names as people read them."""
 
 import math
+import re
 from functools import lru_cache
 from typing import Literal
 
 from nbmonitor.store.names import is_system, split_name
 
 _LONGEST_SETTING = 60
+_UNPRINTABLE = re.compile(r"(?!\r\n)[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out what a terminal would obey, such as an escape code, or could not encode."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    """For a cell of a table in plain text."""
+    return printable(" ".join(text.split()))
 
 
 def number(value: float) -> str:

@@ -15,12 +15,12 @@ from nbmonitor.store.packing import unpack_floats
 from nbmonitor.store.records import CardShown, Info, Revision
 from nbmonitor.views.charts import plan_charts
 from nbmonitor.views.frame import RUN_TYPE
-from nbmonitor.views.run import run_bundle, run_text
+from nbmonitor.views.run import output_bundle, run_text, runs_bundle
 from tests.support.stored_run import CARD, HTML, StoredRun, run_full_of_html
 
 
 def bundle_of(*runs):
-    return run_bundle([(run.folder, run.digest) for run in runs])
+    return output_bundle("0", [run.id for run in runs], [run.digest for run in runs], live=False)
 
 
 def last_run(bundle):
@@ -78,8 +78,8 @@ def test_the_text_summary(runs_dir):
 
 def test_an_output_is_live_only_while_its_run_is(runs_dir):
     run = StoredRun(runs_dir).train(epochs=1)
-    assert bundle_of(run)[RUN_TYPE]["live"]
-    assert not bundle_of(run.end())[RUN_TYPE]["live"]
+    assert runs_bundle([run.digest])[RUN_TYPE]["live"]
+    assert not runs_bundle([run.end().digest])[RUN_TYPE]["live"]
 
 
 def test_a_long_run_is_small_and_keeps_its_spikes(runs_dir):

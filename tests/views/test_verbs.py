@@ -3,17 +3,19 @@
 import json
 import os
 import time
+from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
 
+from nbmonitor.store.records import CardShown, Info
 from nbmonitor.verbs.group import Verbs
 from nbmonitor.verbs.host import Host
-from tests.support.stored_run import StoredRun, sweep
+from tests.support.stored_run import CARD, StoredRun, sweep
 
 
 def nbmonitor(*words):
-    result = CliRunner().invoke(Verbs(Host()), list(map(str, words)), catch_exceptions=False)
+    result = CliRunner().invoke(Verbs(Host()), list(map(str, words)), catch_exceptions=False, color=True)
     return result.exit_code, result.output
 
 
@@ -33,6 +35,9 @@ def test_rm_deletes_by_id_and_by_name(runs_dir):
 def test_rm_older_than_spares_recent_and_running_runs(runs_dir):
     kept = {aged(StoredRun(runs_dir).end(), 29).folder, aged(StoredRun(runs_dir), 40).folder}
     aged(StoredRun(runs_dir).end(), 31)
+    not_a_run = StoredRun(runs_dir).end()
+    next(not_a_run.folder.iterdir()).write_text('{"text": "a data set"}\n')
+    kept.add(aged(not_a_run, 31).folder)
     assert nbmonitor("rm", "--older-than", "30d")[0] == 0
     assert set(runs_dir.iterdir()) == kept
 
@@ -92,3 +97,26 @@ def test_a_damaged_or_newer_run_says_so_and_hides_no_other(runs_dir):
     assert "Upgrade nbmonitor" in nbmonitor("show", newer.id)[1]
     assert "Run c: finished" in nbmonitor("show", "c")[1]
     assert nbmonitor("rm", newer.id)[0] == 0
+
+
+def test_names_cannot_command_the_terminal(runs_dir):
+    text, ids = "a\x1b[2J\x9b\udcff[red]", []
+    for number in range(2):
+        run = StoredRun(runs_dir, text).add(Info({"config": {text: number}, "source": f"{text}{number}"}))
+        run.points(range(3), {f"val/{text}": 1}, "printed").end_epoch(1, 2)
+        ids.append(run.add(CardShown(replace(CARD, title=text), 1, run.now)).end().id)
+
+    for words in (["list"], ["show", *ids], ["show", "nothing"], ["rm", ids[0]]):
+        output = nbmonitor(*words)[1]
+        assert r"a\x1b[2J\x9b\udcff[red]" in output
+        assert not {"\x1b", "\x9b"} & set(output)
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~old.log").write_text("step 1 loss 0.5\nstep 2 loss 0.25\nstep 3 loss 1,250\n")
+    status, output = nbmonitor("export", "~old.log", "~new.csv")
+
+    assert status == 0
+    assert "Warning: In " in output
+    assert (tmp_path / "~new.csv").read_text().count("train/loss") == 2
