@@ -4,7 +4,7 @@ import re
 
 from nbmonitor.diagnose.messages import Frame
 
-_FUNCTION = r"(?P<function>[\w<>.]+)"
+_FUNCTION = r"(?P<function><cell line: \d+>|[\w<>.]+)"
 _PYTHON = re.compile(
     r"""\s*File ["“](?P<file>[^"”]+)["”], ?line (?P<line>\d+)"""
     rf"(?:,? in {_FUNCTION})?(?P<source>.*)"

@@ -24,6 +24,10 @@ class Frame:
     source: str = ""
     live: FrameType | None = field(default=None, compare=False, repr=False)  # read it through `variables`
 
+    def __post_init__(self) -> None:
+        if self.function.startswith("<cell line"):  # IPython 7 renames a cell's code
+            object.__setattr__(self, "function", "<module>")
+
     @property
     def path(self) -> str:
         """The file with forward slashes, on any system."""

@@ -17,6 +17,8 @@ _FRESH_START = re.compile(
     re.VERBOSE,
 )
 _RULER = re.compile(r"([-=_*#])\1{20,}$")
+# IPython pads its header to the length of the ruler above, so the two look like lines that were cut.
+_HEADER_END = "  Traceback (most recent call last)"
 
 _Break = tuple[str, str]  # a line and the next
 
@@ -69,7 +71,8 @@ def _may_continue(line: str) -> bool:
 def _may_be_a_wrap(line: str, following: str) -> bool:
     # The rows of a table or of a training log have one length too, but they start alike.
     starts_alike = _opening(line) == _opening(following)
-    return len(line) >= 6 and not starts_alike and not _RULER.match(line) and _may_continue(following)
+    is_whole = len(line) < 6 or starts_alike or _RULER.match(line) or line.endswith(_HEADER_END)
+    return not is_whole and _may_continue(following)
 
 
 def _opening(line: str) -> str:

@@ -69,6 +69,24 @@ def test_colabs_frames_give_the_cell():
     assert card.location == "Cell 14, line 2:  out = net(x)"
 
 
+def test_ipythons_coloured_header_is_not_a_line_that_was_cut():
+    lines = [
+        f"\x1b[1;31m{'-' * 75}\x1b[0m",
+        "\x1b[1;31mKeyError\x1b[0m" + "Traceback (most recent call last)".rjust(67),
+        "/home/birds.py in count()",
+        "KeyError: 18",
+    ]
+    (message,) = raised_in("\n".join(lines))
+    assert [frame.function for frame in message.frames] == ["count"]
+
+
+def test_ipython_7s_name_for_a_cells_code_is_the_usual_one():
+    (message,) = raised_in(
+        'File "<ipython-input-3-0a1b>", line 2, in <cell line: 2>\n    fit()\nKeyError: 18'
+    )
+    assert [(frame.function, frame.source) for frame in message.frames] == [("<module>", "fit()")]
+
+
 def test_a_workers_error_is_one_message_with_the_frames_of_both_processes():
     (message,) = raised_in(
         error(

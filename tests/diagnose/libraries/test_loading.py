@@ -1,5 +1,6 @@
 import _ctypes
 import ctypes
+import importlib.metadata
 import shutil
 import subprocess
 import sys
@@ -126,7 +127,8 @@ def test_a_live_mismatch_lists_the_installed_versions():
     register = getattr(torch.library, "register_fake", None) or torch.library.impl_abstract
     card = card_from(lambda: register("torchheron::nms")(lambda boxes: boxes))
     assert card.id == "library-abi-mismatch"
-    assert f"torch {torch.__version__.partition('+')[0]}" in evidence(card)["Installed"]
+    assert evidence(card)["Installed"].startswith(f"torch {importlib.metadata.version('torch')}, ")
+    assert evidence(card)["torch"].startswith(f"{torch.__version__}, built ")
 
 
 def test_numpys_harmless_warning_about_sizes_is_innocent():

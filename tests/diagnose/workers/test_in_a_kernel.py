@@ -11,6 +11,7 @@ import time
 import psutil
 import pytest
 
+from nbmonitor.text.lines import clean_lines
 from tests.diagnose.workers.conftest import IMPORTS
 
 
@@ -132,14 +133,15 @@ def test_a_worker_that_dies_before_it_has_read_its_dataset_breaks_the_pipe(noteb
 def test_a_pin_thread_that_dies_leaves_its_own_error(notebook):
     cell = notebook.attempt("""
         from unittest import mock
-        pretence = {"is_available": lambda: True, "current_device_index": lambda: 99}
-        with mock.patch.multiple(torch.accelerator, **pretence):
-            list(DataLoader(Faulty(), num_workers=1, pin_memory=True))
+        devices = getattr(torch, "accelerator", torch.cuda)
+        current = "current_device" if devices is torch.cuda else "current_device_index"
+        with mock.patch.multiple(devices, is_available=lambda: True, **{current: lambda: 99}):
+            list(DataLoader(Faulty(), num_workers=1, pin_memory=True, pin_memory_device="cuda"))
     """)
 
     card = the_card(cell)
     assert card["id"] == "pin-memory-thread-died"
-    assert card["Thread's own error"].splitlines()[0].partition(": ")[2] in cell.stderr
+    assert card["Thread's own error"].splitlines()[0] in clean_lines([cell.stderr])
 
 
 def test_kept_batches_use_up_the_descriptors_and_the_fix_works(new_kernel):
