@@ -8,16 +8,19 @@ from nbmonitor.diagnose.messages import Message
 
 _MOST_BEFORE = 400
 _MOST_AFTER = 900
-_SPACE = r"\s{0,200}"  # bounded, as is every repeat that could make a search take quadratic time
-_SPACE_OR_CLASS = re.compile(r"\\.|\[(?:\\.|[^\\\]]){1,80}\]| (?![?*+{])")
+_BOUNDED = {" ": r"\s{0,200}", "*": "{0,1000}", "+": "{1,1000}"}
+_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\\\]]){1,80}\]| (?![?*+{])|[*+]")  # escapes and classes stay as they are
 # A sentence that was wrapped between words: the first line has not ended, or the second has not begun.
 _SOFT_BREAK = re.compile(r"(?<=[^\n]{30})(?:(?<![.!?\n])\n *(?=[a-z\d(\['\"<`/])|(?<=[a-z,:])\n *(?=\S))")
 
 
 @functools.cache
 def compile_pattern(pattern: str) -> re.Pattern[str]:
-    """A space stands for any white space, or none: wrapping adds line breaks, and can lose a space."""
-    return re.compile(_SPACE_OR_CLASS.sub(lambda part: _SPACE if part[0] == " " else part[0], pattern))
+    """A space stands for any white space, or none: wrapping adds line breaks, and can lose a space.
+
+    Every repeat gets a bound, so that no rule's search can take quadratic time.
+    """
+    return re.compile(_TOKEN.sub(lambda token: _BOUNDED.get(token[0], token[0]), pattern))
 
 
 @dataclass(frozen=True)

@@ -4,25 +4,26 @@ import re
 
 from nbmonitor.diagnose.messages import Frame
 
+_LINE = r"(?P<line>\d{1,9})"
 _FUNCTION = r"(?P<function><cell line: \d+>|[\w<>.]+)"
 _PYTHON = re.compile(
-    r"""\s*File ["“](?P<file>[^"”]+)["”], ?line (?P<line>\d+)"""
+    rf"""\s*File ["“](?P<file>[^"”]+)["”], ?line {_LINE}"""
     rf"(?:,? in {_FUNCTION})?(?P<source>.*)"
 )
 _OTHER_STYLES = tuple(
     re.compile(f"^{style}")
     for style in (
-        rf"\s*(?:Cell|Input) In ?\[(?P<cell>\d*)\](?:, line (?P<line>\d+))?(?:, in {_FUNCTION})?",
-        rf"\s*File (?P<file>\S.{{0,300}}?):(?P<line>\d+)(?:,? in {_FUNCTION}|$)",
+        rf"\s*(?:Cell|Input) In ?\[(?P<cell>\d*)\](?:, line {_LINE})?(?:, in {_FUNCTION})?",
+        rf"\s*File (?P<file>\S.{{0,300}}?):{_LINE}(?:,? in {_FUNCTION}|$)",
         rf"\s*\[?<ipython-input-(?P<cell>\d+)-\w+>(?:\]\(\S+\))? in {_FUNCTION}",  # IPython 7 and Colab
         rf"\s*\[?(?P<file>(?:[/~.]|[A-Za-z]:\\).{{0,300}}?\.py[cx]?)(?:\]\(\S+\))? in {_FUNCTION}",
         rf"in(?:$| {_FUNCTION}\(.*\)$| <module>| <cell line)",  # a web page took the cell's name for a tag
-        rf"│ (?P<file>\S.{{0,300}}?):(?P<line>\d+)(?: in)?(?: {_FUNCTION})? *│",  # rich
-        rf"(?P<file>\S+\.py):(?P<line>\d+): in {_FUNCTION}",  # pytest
+        rf"│ (?P<file>\S.{{0,300}}?):{_LINE}(?: in)?(?: {_FUNCTION})? *│",  # rich
+        rf"(?P<file>\S+\.py):{_LINE}: in {_FUNCTION}",  # pytest
     )
 )
 # The excerpt of source under a frame of IPython or rich. An arrow marks the line that ran.
-_MARKED_SOURCE = re.compile(r"\s*(?:-+>|│ ❱) *(?P<line>\d+)(?P<source>.*)")
+_MARKED_SOURCE = re.compile(rf"\s*(?:-+>|│ ❱) *{_LINE}(?P<source>.*)")
 _OTHER_SOURCE = re.compile(
     r"\s*(?:\d+(?:\s|$)|\(\.\.\.\)|[│╰]|(?:[~^][~^ ]*)?$|\.\.\.<\d+ lines>|\[(?:\.\.\. skip|Previous line))"
 )

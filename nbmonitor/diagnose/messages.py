@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 
-_OUR_FOLDER = str(Path(__file__).parents[1].as_posix()) + "/"
+_OUR_FOLDER = Path(__file__).parents[1].as_posix() + "/"
 _LIBRARY_FILE = re.compile(
-    r"/(?:site|dist)-packages/|/lib(?:64)?/python[\d.]*t?/|/(?:Lib|lib)/(?:multiprocessing/|concurrent/"
-    r"|\w+\.py$)"
+    r"/(?:site|dist)-packages/|/lib(?:64)?/python[\d.]*t?/|/[Ll]ib/(?:multiprocessing|concurrent)/"
     r"|^<(?:frozen|string|__array_function__|decorator-gen|timed)|(?:^|/)torch/|\.pyx$"
 )
+_PYTHONS_OWN_ON_WINDOWS = re.compile(r"\\[Ll]ib\\{1,2}\w+\.py$")
+_LONGEST_FRAME = 1000  # characters that are searched; a flattened paste can make a source line endless
 
 _PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\uff1a\uff0c\uff08\uff09", "''\"\":,()")
 
@@ -35,7 +36,12 @@ class Frame:
 
     @property
     def is_users(self) -> bool:
-        return not (_LIBRARY_FILE.search(self.path) or self.path.startswith(_OUR_FOLDER))
+        is_library = _LIBRARY_FILE.search(self.path) or _PYTHONS_OWN_ON_WINDOWS.search(self.file)
+        return not (is_library or self.path.startswith(_OUR_FOLDER))
+
+    @functools.cached_property
+    def searchable(self) -> str:
+        return f"{self.path}:{self.function} {self.source}"[:_LONGEST_FRAME]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +78,4 @@ class Message:
 
     def passes_through(self, pattern: str) -> bool:
         """Whether a frame matches, written as `path/with/slashes.py:function source`."""
-        return any(
-            re.search(pattern, f"{frame.path}:{frame.function} {frame.source}") for frame in self.frames
-        )
+        return any(re.search(pattern, frame.searchable) for frame in self.frames)

@@ -18,7 +18,7 @@ _BANNER = re.compile(r"(?:^|(?<=\s))(?:\w*Error|\w*Exception|Empty|╭─+)\s+(?
 _CRASH_STACK = re.compile(r"\s*(?P<whose>Current thread|Thread|Stack) .*\(most recent call first\)")
 _CHAINED = re.compile(r"\s*(?:During handling of the above|The above exception was the direct)")
 _RELAYED = re.compile(
-    r"Caught \w+ in (?:DataLoader worker process (?P<worker>\d+)|replica|pin memory thread)"
+    r"Caught \w+ in (?:DataLoader worker process (?P<worker>\d{1,9})|replica|pin memory thread)"
 )
 # Where a line would have begun, had the report not been flattened or printed over a progress bar.
 _LOST_BREAK = re.compile(

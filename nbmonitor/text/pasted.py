@@ -14,7 +14,7 @@ _BLOCK_TAG = re.compile(r"</?(?:br|p|div|pre|li|tr|h[1-6]|blockquote|details|sum
 _INLINE_TAG = re.compile(r"</?(?:span|code|a|b|i|em|strong|td|html|head|body)(?: [\w-]+=[^<>]{0,500})?>")
 _BOLD = re.compile(r"(?<![\w*(])\*\*(?=[^\s*])([^*\n]{1,500})(?<=\S)\*\*(?![\w*])")
 _FENCE = re.compile(r"```(?:\w{1,12}(?=\r?\n))?")
-_ENTITY = re.compile(r"&(?:lt|gt|amp|quot|nbsp|#\d+|#x[0-9a-fA-F]+);")
+_ENTITY = re.compile(r"&(?:lt|gt|amp|quot|nbsp|#\d{1,7}|#x[0-9a-fA-F]{1,6});")
 _JSON_ESCAPE = re.compile(r'\\(["\\nrt])')
 _ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
 _IN_JSON = re.compile(

@@ -21,9 +21,9 @@ _PREFIX = re.compile(
     "(?:{}) ?".format(
         "|".join(
             (
-                r" ?\[(?:rank ?|default|trainer_?)(?P<torchrun>\d+)\]:",
-                r"\[\d+,(?P<mpirun>\d+)\]<std(?:out|err)>:",
-                r"\[(?P<horovod>\d+)\](?:<std(?:out|err)>)?:",
+                r" ?\[(?:rank ?|default|trainer_?)(?P<torchrun>\d{1,9})\]:",
+                r"\[\d+,(?P<mpirun>\d{1,9})\]<std(?:out|err)>:",
+                r"\[(?P<horovod>\d{1,9})\](?:<std(?:out|err)>)?:",
                 r" {0,2}(?P<srun>\d{1,4}):(?= |$)",
                 r"\(\w[\w.]* pid=\d+(?:, ip=[\d.]+)?\)",  # Ray
                 r"[\w.-]+[-_]\d+ +\|(?= |$)",  # Docker Compose

@@ -7,6 +7,7 @@ from rich.traceback import Traceback
 
 from nbmonitor.diagnose.engine import diagnose_stream
 from nbmonitor.diagnose.excerpts import excerpt
+from nbmonitor.diagnose.messages import Frame
 from nbmonitor.diagnose.tracebacks import parse
 from nbmonitor.text.pasted import pasted_lines
 from tests.diagnose.support import cards_for, error, evidence, ids_for
@@ -134,3 +135,10 @@ def test_an_error_in_the_middle_of_a_long_log_is_found_in_a_short_excerpt(filler
 @pytest.mark.parametrize("offset", [199_995, 396_995, 397_995, 399_995])
 def test_a_cue_across_the_edge_of_a_block_is_found(offset):
     assert "a rare cue" in excerpt(["." * offset, "a rare cue", "." * 300_000], ["a rare cue"])
+
+
+@pytest.mark.parametrize(
+    ("file", "is_users"), [("/home/birds/lib/dataset.py", True), (r"C:\Python310\lib\runpy.py", False)]
+)
+def test_a_folder_named_lib_is_pythons_own_only_on_windows(file, is_users):
+    assert Frame(file).is_users is is_users

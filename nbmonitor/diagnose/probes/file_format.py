@@ -92,8 +92,8 @@ def _judge(suffix: str, head: bytes, tail: bytes, length: int) -> Verdict:
     if head.startswith(b"\0\x05\x16\x07"):
         return Verdict(f"macOS metadata about another file ({size(length)})", "macos metadata")
     if re.match(rb"(?i)(?:\xef\xbb\xbf)?\s*<(?:!doctype html|html|head)", head) and "htm" not in suffix:
-        title = re.search(rb"(?is)<title>\s*(.{1,100}?)\s*</title>", head)
-        titled = f", titled {title[1].decode(errors='replace')!r}" if title else ""
+        title = re.search(rb"(?is)<title>(.{1,200}?)</title>", head)
+        titled = f", titled {title[1].strip().decode(errors='replace')!r}" if title else ""
         return Verdict(f"an HTML page of {size(length)}{titled}", "web page")
 
     promised = any(suffix in known.suffixes.split() for known in _FORMATS)
