@@ -13,6 +13,7 @@ from nbmonitor.diagnose.folding import Suspect, fold
 from nbmonitor.diagnose.location import locate
 from nbmonitor.diagnose.scene import Scene
 from nbmonitor.diagnose.tracebacks import parse
+from nbmonitor.diagnose.wording import counted
 from nbmonitor.faults import Feature
 from nbmonitor.logs.progress import LogEnds
 from nbmonitor.store.cards import Diagnosis, Evidence, Fix
@@ -91,5 +92,5 @@ def _card(suspect: Suspect, failure: Failure) -> Diagnosis:
 
 def _rescue(scene: Scene) -> Fix:
     epochs = scene.epochs_finished
-    progress = f"{epochs} finished epoch{'s' * (epochs > 1)}" if epochs else "the training so far"
+    progress = counted(epochs, "finished epoch") if epochs else "the training so far"
     return Fix(f"To keep {progress}, save the model and optimizer before you restart.", "%nbmonitor rescue")

@@ -5,7 +5,7 @@ import linecache
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
-from types import FunctionType
+from types import FunctionType, TracebackType
 
 from nbmonitor.diagnose.budget import Budget
 from nbmonitor.diagnose.messages import Frame, Message
@@ -16,22 +16,27 @@ _LONGEST_TEXT = 200_000
 _PLAIN_TYPES = (str, bytes, int, float, bool, type(None))
 
 
-def exception_chain(error: BaseException) -> list[BaseException]:
+def exception_chain(error: BaseException | None) -> list[BaseException]:
     """The exception and those that led to it, earliest first, as Python would print them."""
     chain: list[BaseException] = []
-    link: BaseException | None = error
+    link = error
     while link is not None and len(chain) < _LONGEST_CHAIN and not any(link is seen for seen in chain):
         chain.append(link)
         link = link.__cause__ if link.__suppress_context__ else link.__context__
     return chain[::-1]
 
 
+def live_frames(trace: TracebackType | None) -> list[Frame]:
+    """Outermost first, and without their source."""
+    return [
+        Frame(frame.f_code.co_filename, line, frame.f_code.co_name, live=frame)
+        for frame, line in traceback.walk_tb(trace)
+    ]
+
+
 def exception_messages(error: BaseException, budget: Budget) -> Iterator[Message]:
     for link in exception_chain(error):
-        frames = [
-            Frame(frame.f_code.co_filename, line, frame.f_code.co_name, live=frame)
-            for frame, line in traceback.walk_tb(link.__traceback__)
-        ]
+        frames = live_frames(link.__traceback__)
         # The source files may be on the very mount that failed.
         sources = budget.run(functools.partial(_sources, [(frame.file, frame.line) for frame in frames]))
         if sources:

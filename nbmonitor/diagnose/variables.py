@@ -6,6 +6,7 @@
 import inspect
 import sys
 from collections.abc import Iterator
+from pathlib import PurePath
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
@@ -54,3 +55,9 @@ def stored(value: object, name: str) -> Any:
         except AttributeError:
             return None
     return None if hasattr(type(found), "__get__") else found
+
+
+def path_text(value: object) -> str | None:
+    """The text of a string, or of one of pathlib's own paths."""
+    is_path = issubclass(type(value), PurePath) and type(value).__module__.startswith("pathlib")
+    return str(value) if is_path or type(value) is str else None

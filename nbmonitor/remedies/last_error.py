@@ -1,13 +1,12 @@
 """Reaches the frames that the notebook's last error left behind."""
 
 import sys
-import traceback
 from types import TracebackType
 from typing import TYPE_CHECKING
 
 from IPython.core.error import UsageError
 
-from nbmonitor.diagnose.exceptions import exception_chain
+from nbmonitor.diagnose.exceptions import exception_chain, live_frames
 from nbmonitor.diagnose.messages import Frame
 
 if TYPE_CHECKING:
@@ -21,14 +20,10 @@ def last_tracebacks(shell: "InteractiveShell") -> list[TracebackType]:
         # A mistyped magic takes the place of the real error in `sys`, but IPython's formatter still has that.
         traces = [getattr(shell.InteractiveTB, "tb", None)]
     else:
-        traces = [link.__traceback__ for link in reversed(exception_chain(error))] if error else []
+        traces = [link.__traceback__ for link in reversed(exception_chain(error))]
     return [trace for trace in traces if isinstance(trace, TracebackType)]
 
 
 def last_frames(shell: "InteractiveShell") -> list[Frame]:
     """Outermost first."""
-    return [
-        Frame(frame.f_code.co_filename, line, frame.f_code.co_name, live=frame)
-        for trace in last_tracebacks(shell)
-        for frame, line in traceback.walk_tb(trace)
-    ]
+    return [frame for trace in last_tracebacks(shell) for frame in live_frames(trace)]

@@ -68,6 +68,7 @@ GUILTY_IN_A_DATASET = {
     "worker-cuda-fork": ["RuntimeError: HIP error: initialization error"],
 }
 INNOCENT = [
+    "RuntimeError: Unsupported class file major version 61",
     "ValueError: the argument num_classes must be larger than 1 for these labels",
     "ValueError: a checkpoint's name must not be truncated",
     "ValueError: this recipe needs GPU memory of 20 GB",

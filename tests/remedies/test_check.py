@@ -1,8 +1,11 @@
 import re
 import sys
+import time
 
 import psutil
 import pytest
+
+from nbmonitor.remedies.check.worker import Job, _indexed
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="its datasets are defined in the notebook")
 
@@ -87,6 +90,17 @@ def test_slow_and_odd_samples(kernel):
     assert found[4].startswith("sample is None")
     assert "float64" in found[5]
     assert found[20].startswith("took ")
+
+
+def test_a_slow_first_sample_is_not_tried_again_until_it_looks_hung():
+    def load(_):
+        time.sleep(0.3)
+        loads.append(1)
+
+    loads = []
+    job = Job(type("Slow", (), {"__getitem__": staticmethod(load)})(), [0], timeout=0.5)
+    (outcome,) = _indexed(job, job.keys, range(1))
+    assert (outcome.problem, len(loads)) == (None, 1)
 
 
 def test_sequences_that_a_collate_function_pads_are_not_odd(kernel):

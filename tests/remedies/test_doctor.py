@@ -43,6 +43,18 @@ def test_a_broken_torch_is_explained_and_the_rest_is_still_checked(tmp_path, bro
     assert "run folder" in statuses(report)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="its stand-in is a shell script")
+def test_a_driver_that_is_there_but_does_not_answer(tmp_path, monkeypatch):
+    program = tmp_path / "nvidia-smi"
+    program.write_text("#!/bin/sh\necho Failed to initialize NVML: Driver/library version mismatch; exit 18")
+    program.chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    (result,) = framework._devices({"gpus": 0, "mps": False, "cuda": "12.1"}, errors="")
+    assert (result.status, result.topic) == ("problem", "driver")
+    assert "Reboot" in result.fix
+
+
 def test_rival_copies_on_the_loaders_path(tmp_path, monkeypatch):
     (tmp_path / "libcudnn.so.8").touch()
     monkeypatch.setenv(LOADER_PATH, str(tmp_path))

@@ -8,10 +8,10 @@ from nbmonitor.diagnose.messages import Frame, Message
 from nbmonitor.diagnose.variables import is_a, local_variables
 
 LOADER = r"utils/data/(?:dataloader|_utils/)"
-MULTIPROCESSING = r"multiprocess(?:ing)?/"
 POOL = r"multiprocess(?:ing)?/(?:pool|managers)\.py|concurrent/futures|joblib/"
 
 _COLLATE = re.compile(r"_utils/collate\.py|:\w*collat\w* |data_collator\.py", re.IGNORECASE)
+_PLUMBING = re.compile(r"multiprocessing/|/PIL/|(?:runpy|threading|pickle)\.py|^<(?:str|fro)|^$")
 _TRAINING = r"(?i)torch|data_?set|loader|num_workers|epoch|\btrain|batch|tensor|dtype|:forward "
 
 
@@ -39,15 +39,8 @@ def in_dataset(message: Message) -> bool:
 
 def may_be_training(message: Message, failure: Failure) -> bool:
     """For errors that any program can have. False if the frames show a program, and no sign of training."""
-    elsewhere = (frame for frame in message.frames if not is_plumbing(frame))
+    elsewhere = (frame for frame in message.frames if not _PLUMBING.search(frame.path))
     return not any(elsewhere) or message.in_loader or failure.mentions(_TRAINING)
-
-
-def is_plumbing(frame: Frame) -> bool:
-    return (
-        re.search(r"multiprocessing/|/PIL/|(?:runpy|threading|pickle)\.py|^<(?:str|fro)|^$", frame.path)
-        is not None
-    )
 
 
 def _is_lookup(frame: Frame) -> bool:

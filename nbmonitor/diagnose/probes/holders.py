@@ -8,6 +8,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from nbmonitor.diagnose.messages import Message
+from nbmonitor.diagnose.probes.datasets import attributes
 from nbmonitor.diagnose.probes.tensors import plain
 from nbmonitor.diagnose.variables import frames_inward_out, is_a, stored
 from nbmonitor.diagnose.wording import size
@@ -84,5 +85,4 @@ def _contents(value: Any) -> Iterable[object]:
         return value.values()  # type: ignore[no-any-return]
     if issubclass(type(value), (type, ModuleType, FunctionType)) or type(value) in (int, float):
         return ()
-    attributes = stored(value, "__dict__")
-    return attributes.values() if type(attributes) is dict else ()
+    return attributes(value).values()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbmonitor.diagnose.messages import Message
+from nbmonitor.diagnose.probes.names import root_of
 from nbmonitor.diagnose.probes.tensors import TensorFacts, facts
 from nbmonitor.diagnose.variables import frames_inward_out, is_a, stored
 
@@ -26,7 +27,7 @@ class Layer:
 
     @property
     def model(self) -> str:
-        return self.name.partition(".")[0].partition("[")[0]
+        return root_of(self.name)
 
     @property
     def input_size(self) -> tuple[str, int] | None:
@@ -51,7 +52,7 @@ def failing_layer(message: Message, namespace: Mapping[str, Any]) -> Layer | Non
     )
 
 
-def submodules(model: object) -> Iterator[tuple[str, object]]:
+def _submodules(model: object) -> Iterator[tuple[str, object]]:
     """As `named_modules`, which the user's class may have overridden, but with paths that are Python."""
     pending, seen = [("", model)], {id(model)}
     for path, module in pending:
@@ -63,19 +64,21 @@ def submodules(model: object) -> Iterator[tuple[str, object]]:
 
 
 def parameters(model: object) -> Iterator[object]:
-    for _, module in submodules(model):
+    for _, module in _submodules(model):
         yield from (value for value in _registry(module, "_parameters").values() if value is not None)
 
 
-def variable_name(value: object, scopes: list[Mapping[str, Any]]) -> str | None:
+def _variable_name(value: object, scopes: list[Mapping[str, Any]]) -> str | None:
     names = (name for scope in scopes for name, held in list(scope.items()) if held is value)
     return next((name for name in names if name != "self" and not name.startswith("_")), None)
 
 
 def _name(layer: object, outermost_first: list[object], scopes: list[Mapping[str, Any]]) -> str:
-    owners = ((model, path) for model in outermost_first for path, part in submodules(model) if part is layer)
+    owners = (
+        (model, path) for model in outermost_first for path, part in _submodules(model) if part is layer
+    )
     model, path = next(owners)
-    return (variable_name(model, scopes) or "model") + path
+    return (_variable_name(model, scopes) or "model") + path
 
 
 def _registry(module: object, name: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from nbmonitor.diagnose.exceptions import exception_chain
 from nbmonitor.diagnose.messages import Message
 from nbmonitor.diagnose.probes.tensors import names_on_line
-from nbmonitor.diagnose.variables import frames_inward_out, stored
+from nbmonitor.diagnose.variables import frames_inward_out, path_text, stored
 
 # What torch, numpy, PIL, pandas and safetensors call the file that they were given.
 _USUAL_NAMES = ("f", "filename", "file", "fp", "path", "filepath_or_buffer", "checkpoint_file", "dst")
@@ -17,7 +17,7 @@ _FILE_TYPES = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileI
 
 
 def path_in_use(error: BaseException | None, message: Message) -> str | None:
-    for link in exception_chain(error) if error else ():
+    for link in exception_chain(error):
         if path := _as_path(stored(link, "filename")):
             return path
     for _, variables in frames_inward_out(message):
@@ -28,14 +28,8 @@ def path_in_use(error: BaseException | None, message: Message) -> str | None:
 
 
 def _as_path(value: object) -> str | None:
-    if type(value) in _FILE_TYPES:
-        value = stored(value, "name")
-    if type(value) is str or (
-        issubclass(type(value), PurePath) and type(value).__module__.startswith("pathlib")
-    ):
-        path = str(value)
-        return path if len(path) < 4096 and path.isprintable() else None
-    return None
+    path = path_text(stored(value, "name") if type(value) in _FILE_TYPES else value)
+    return path if path and len(path) < 4096 and path.isprintable() else None
 
 
 def checkpoint_in_use(message: Message) -> str | None:

@@ -6,11 +6,11 @@ import itertools
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from nbmonitor.diagnose.probes.datasets import attributes, length_of, stored_length
-from nbmonitor.diagnose.variables import is_a
+from nbmonitor.diagnose.variables import is_a, path_text
 from nbmonitor.diagnose.wording import counted, first_few
 
 _FILE_NAME = re.compile(r"[^\n\0]{1,1000}\.[A-Za-z]\w{0,7}")
@@ -30,7 +30,7 @@ def listed_files(dataset: object, index: int) -> list[str]:
 
 def existing_files(names: list[str], dataset: object) -> list[str]:
     """Those that are files, as they stand or within a folder that the dataset keeps."""
-    folders = ["", *kept_folders(dataset)]
+    folders = ["", *_kept_folders(dataset)]
     paths = (Path(folder, name) for name in names for folder in folders)
     found = {os.path.realpath(path): str(path) for path in paths if os.path.isfile(path)}  # noqa: PTH113
     return list(found.values())
@@ -38,10 +38,10 @@ def existing_files(names: list[str], dataset: object) -> list[str]:
 
 def kept_paths(dataset: object) -> dict[str, str]:
     values = attributes(dataset).items()
-    return {name: path for name, value in values if (path := _path(value)) and len(path) < 1000}
+    return {name: path for name, value in values if (path := path_text(value)) and len(path) < 1000}
 
 
-def kept_folders(dataset: object) -> list[str]:
+def _kept_folders(dataset: object) -> list[str]:
     # `os.path` answers False for a name that is too long, where `pathlib` raises.
     return [path for path in kept_paths(dataset).values() if os.path.isdir(path)]  # noqa: PTH112
 
@@ -92,9 +92,4 @@ def _entry(entries: Any, index: int) -> object:
 
 def _names(entry: Any) -> Iterator[str]:
     parts = entry.values() if type(entry) is dict else entry if type(entry) in (list, tuple) else [entry]
-    return filter(None, map(_path, itertools.islice(parts, 50)))
-
-
-def _path(value: object) -> str | None:
-    is_path = issubclass(type(value), PurePath) and type(value).__module__.startswith("pathlib")
-    return str(value) if is_path or type(value) is str else None
+    return filter(None, map(path_text, itertools.islice(parts, 50)))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from nbmonitor.diagnose.probes.worker_limits import descriptor_limits
 from nbmonitor.diagnose.wording import counted, size
 
 _NETWORK_TYPES = ("nfs", "cifs", "smb", "fuse.", "lustre", "gpfs", "ceph", "beegfs", "9p", "afs")
@@ -52,11 +53,9 @@ def free_space(path: str) -> str:
 
 
 def open_descriptors() -> str | None:
-    if sys.platform == "win32":
+    if (limits := descriptor_limits()) is None:
         return None
-    import resource
-
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit, _ = limits
     try:
         return f"{psutil.Process().num_fds():,} of {limit:,} allowed"
     except (OSError, psutil.Error):  # counting them takes one more

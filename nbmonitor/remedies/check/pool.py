@@ -18,6 +18,7 @@ class _Worker:
         self.positions = positions  # still to come; it is loading the first
         self.number = number
         self.started = False
+        self._timeout = job.timeout
         self.results, theirs = context.Pipe(duplex=False)
         self._process = context.Process(
             target=work, args=(job, positions, number, count, theirs), daemon=True
@@ -31,7 +32,7 @@ class _Worker:
                 ) from None
         self.last_heard = time.monotonic()
 
-    def hear(self, timeout: float) -> tuple[Outcome | None, bool] | None:
+    def hear(self) -> tuple[Outcome | None, bool] | None:
         """Its next outcome, or None for its end, and whether it can go on. None if there is no news yet."""
         if self.results.poll():
             self.last_heard = time.monotonic()
@@ -40,7 +41,8 @@ class _Worker:
             except (EOFError, OSError):
                 return Outcome(problem=self._death()), False
             return outcome, outcome is not None
-        if time.monotonic() - self.last_heard > (timeout if self.started else _SECONDS_TO_START):
+        timeout = self._timeout if self.started else _SECONDS_TO_START
+        if time.monotonic() - self.last_heard > timeout:
             return Outcome(problem=f"hung for more than {timeout:g} seconds"), False
         return None
 
@@ -57,9 +59,7 @@ class _Worker:
         return f"crashed its process with {next((s.name for s in signal.Signals if s == -code), -code)}"
 
 
-def load_all(
-    job: Job, context: Any, count: int, timeout: float
-) -> Generator[tuple[int, Outcome], None, None]:
+def load_all(job: Job, context: Any, count: int) -> Generator[tuple[int, Outcome], None, None]:
     """Each position with its outcome, in the order in which they finish."""
     positions = range(sys.maxsize if job.keys is None else len(job.keys))
     workers: list[_Worker] = []
@@ -69,7 +69,7 @@ def load_all(
         while workers:
             wait([worker.results for worker in workers], timeout=0.1)
             for worker in list(workers):
-                if (news := worker.hear(timeout)) is None:
+                if (news := worker.hear()) is None:
                     continue
                 outcome, goes_on = news
                 if not worker.started:

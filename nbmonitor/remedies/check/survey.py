@@ -68,12 +68,12 @@ def survey(
     """`target` is a DataLoader or a dataset. The stop button ends the survey, and keeps what it has found."""
     loader = target if isinstance(target, DataLoader) else None
     dataset = target if loader is None else loader.dataset
-    job = Job(dataset, _keys(dataset, loader), None if loader is None else loader.worker_init_fn)
+    timeout = timeout or (loader is not None and loader.timeout) or _DEFAULT_TIMEOUT
+    job = Job(dataset, _keys(dataset, loader), timeout, None if loader is None else loader.worker_init_fn)
     found = Survey(job, stacks_samples=loader is None or loader.collate_fn is default_collate)
     total = None if job.keys is None else len(job.keys)
     count = workers or (loader is not None and loader.num_workers) or min(_cores(), _MOST_WORKERS)
-    timeout = timeout or (loader is not None and loader.timeout) or _DEFAULT_TIMEOUT
-    outcomes = load_all(job, _context(loader), 1 if total is None else min(count, total), timeout)
+    outcomes = load_all(job, _context(loader), 1 if total is None else min(count, total))
     try:
         with contextlib.closing(outcomes):
             on_progress(0, total)

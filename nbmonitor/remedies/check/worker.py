@@ -26,6 +26,7 @@ NOTICEABLE_SECONDS = 0.25
 class Job:
     dataset: Any
     keys: Sequence[Any] | None  # None for a stream
+    timeout: float  # seconds for a sample
     worker_init_fn: Callable[[int], object] | None = None
 
 
@@ -73,8 +74,8 @@ def _indexed(job: Job, keys: Sequence[Any], positions: range) -> Iterator[Outcom
             return dataset.__getitems__([key]) if only_batches else dataset[key]
 
         outcome = _attempt(load)
-        # A worker's first sample also pays for imports and for opening files.
-        warming_up = position == positions[0] and outcome.seconds > NOTICEABLE_SECONDS
+        # A worker's first sample also pays for imports and for opening files. Both tries share a timeout.
+        warming_up = position == positions[0] and NOTICEABLE_SECONDS < outcome.seconds < job.timeout / 3
         yield _attempt(load) if warming_up and not outcome.problem else outcome
 
 

@@ -90,12 +90,12 @@ def _version(facts: dict[str, Any]) -> Result:
 def _devices(facts: dict[str, Any], errors: str) -> Iterator[Result]:
     driver = _driver()
     if driver:
-        yield Result("ok", "driver", driver)
+        yield driver
     if "computes" in facts:
         yield Result("ok", "GPU", f"{counted(facts['gpus'], 'device')}; a trial ran on {facts['computes']}")
     if "cudnn" in facts:
         yield Result("ok", "cuDNN", f"version {facts['cudnn']} ran a convolution")
-    if facts["gpus"]:
+    if facts["gpus"] or (driver and driver.status == "problem"):
         return
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
     if facts["mps"]:
@@ -110,13 +110,16 @@ def _devices(facts: dict[str, Any], errors: str) -> Iterator[Result]:
         yield _explained("GPU", "there is a driver, but torch sees no GPU", errors)
 
 
-def _driver() -> str | None:
+def _driver() -> Result | None:
     program = shutil.which("nvidia-smi")
     if program is None:
         return None
     answer = subprocess.run([program], capture_output=True, text=True, errors="replace", timeout=30)
+    if answer.returncode:
+        words = f"{answer.stdout}\n{answer.stderr}".strip()
+        return _explained("driver", f"nvidia-smi failed: {' '.join(words.split())}", words)
     found = re.search(r"Driver Version: *([\d.]+) .*CUDA Version: *([\d.]+)", answer.stdout)
-    return f"{found[1]}, which runs CUDA up to {found[2]}" if found else None
+    return Result("ok", "driver", f"{found[1]}, which runs CUDA up to {found[2]}" if found else "it answers")
 
 
 def _explained(topic: str, finding: str, errors: str) -> Result:

@@ -48,6 +48,11 @@ def test_a_script_on_drive_does_not_put_another_disks_file_there():
     ]
 
 
+def test_the_whole_of_drive_is_never_offered_for_copying():
+    (card,) = cards_for(f"{IO_ERROR}: '/content/drive/MyDrive/moths.npy'")
+    assert "copytree('/content/drive/MyDrive/YOUR_DATA'" in card.fixes[0].code
+
+
 def test_a_dropped_drive_is_mounted_again_first():
     (card,) = cards_for(
         "OSError: [Errno 107] Transport endpoint is not connected: '/content/drive/MyDrive/x'"

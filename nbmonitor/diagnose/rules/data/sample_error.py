@@ -1,10 +1,10 @@
 import re
 
 from nbmonitor.diagnose.failure import Failure
+from nbmonitor.diagnose.loaders.advice import without_workers
 from nbmonitor.diagnose.loaders.culprit import culprit_of
 from nbmonitor.diagnose.loaders.stages import collating, in_dataset
 from nbmonitor.diagnose.rule import Finding, Role, rule
-from nbmonitor.store.cards import Fix
 
 _HINTS = {
     r"KeyError: (?:np\.int64\()?\d": "A number was used as a key. After a split or a filter, a DataFrame "
@@ -50,9 +50,8 @@ def sample_error(failure: Failure) -> Finding | None:
         title = f"The dataset raised `{kind}` for {culprit.subject}"
         hint = next((hint for pattern, hint in _HINTS.items() if re.search(pattern, message.text)), "")
         cause = f"The error is in the code that loads a sample, not in the model. {hint}".strip()
-    in_process = Fix(
-        "Run once without workers, so that `%debug` can show the sample and the variables.",
-        "DataLoader(..., num_workers=0)",
+    in_process = without_workers(
+        failure, "Run once without workers, so that `%debug` can show the sample and the variables."
     )
     return Finding(
         clue=clue,

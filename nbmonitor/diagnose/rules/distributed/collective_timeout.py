@@ -56,8 +56,7 @@ _VARIANTS = (
         ),
         title="Not all ranks met in time",
         cause="Likely fewer ranks started than the world size says, one is still busy, or a machine "
-        "cannot reach "
-        "the first one's address.",
+        "cannot reach the first one's address.",
         fixes=(
             _FIRST_ERROR,
             Fix(

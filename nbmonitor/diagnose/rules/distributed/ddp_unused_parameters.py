@@ -39,8 +39,7 @@ def ddp_unused_parameters(failure: Failure) -> Finding | None:
         title="Some parameters got no gradient in the last step",
         evidence={"Which": clipped(which.quote) if which and which.quote not in clue.quote else None},
         cause="`DistributedDataParallel` waits for a gradient for each parameter. Likely a layer is never "
-        "called, "
-        "an output is left out of the loss, or a step skipped `backward()`.",
+        "called, an output is left out of the loss, or a step skipped `backward()`.",
         fixes=[
             Fix(
                 "List them after the first `backward()`. Remove or freeze them before you wrap the model.",

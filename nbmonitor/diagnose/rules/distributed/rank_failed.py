@@ -18,9 +18,10 @@ def rank_failed(failure: RankFailure) -> Verdict:
     The other ranks then lose their connection or wait in vain, and their tracebacks bury the one that
     matters. This card points to it, and offers no guess about the error itself.
     """
+    first_line = failure.message.partition("\n")[0]
     return Verdict(
         severity="error",
-        title=f"Rank {failure.rank} failed with {clipped(failure.message.partition(chr(10))[0], 100)}",
+        title=f"Rank {failure.rank} failed with {clipped(first_line, 100)}",
         location=failure.location,
         evidence={"Message": clipped(failure.message, 1000)},
         cause="This is the rank's own error. Timeouts and closed connections on other ranks follow from it.",

@@ -46,7 +46,7 @@ _USUAL = (
     Fix("Evaluate under `torch.no_grad()`, and add up `loss.item()`, never `loss` itself."),
     Fix(
         "Use mixed precision, which about halves the activations.",
-        'with torch.autocast("cuda", torch.bfloat16):',
+        'with torch.autocast("cuda", torch.bfloat16):\n    loss = criterion(model(x), y)',
     ),
 )
 

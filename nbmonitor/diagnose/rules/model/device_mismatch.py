@@ -18,6 +18,10 @@ _REGISTER = Fix(
     "`model.to` misses layers in a plain list and tensors that are plain attributes: use `nn.ModuleList` and "
     "`register_buffer`. Make new tensors in `forward` with `device=x.device`."
 )
+_LEFT_BEHIND = (
+    "All of its tensors must be on one device. Likely a part of the batch, or a tensor made inside the "
+    "model, was left behind."
+)
 _VARIANTS = (
     Variant(
         patterns=(rf"Input type \({_ON_GPU}\) and (?:weight|bias) type \({_ON_CPU}\)",),
@@ -62,8 +66,7 @@ _VARIANTS = (
             r"on device (?P<a>[\w:]+) \(device_ids\[0\]\) but found one of them on device: (?P<b>[\w:]+)",
         ),
         title="One operation got tensors on {a} and on {b}",
-        cause="All of its tensors must be on one device. Likely a part of the batch, or a tensor made inside "
-        "the model, was left behind.",
+        cause=_LEFT_BEHIND,
         fixes=(_MOVE_BATCH, _MOVE_MODEL, _REGISTER),
     ),
     Variant(
@@ -100,8 +103,7 @@ _VARIANTS = (
             r"expected backend (?:CPU .{0,30}got backend CUDA|CUDA .{0,30}got backend CPU)",
         ),
         title="One operation got tensors on different devices",
-        cause="All of its tensors must be on one device. Likely a part of the batch, or a tensor made inside "
-        "the model, was left behind.",
+        cause=_LEFT_BEHIND,
         fixes=(_MOVE_BATCH, _MOVE_MODEL, _REGISTER),
     ),
 )

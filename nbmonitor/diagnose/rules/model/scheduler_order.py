@@ -50,7 +50,7 @@ def scheduler_order(failure: Failure) -> Finding | None:
 def scheduler_first(seen: SchedulerFirst) -> Verdict:
     return Verdict(
         title=_TITLE,
-        evidence={"Seen": f"`{seen.scheduler}` stepped before `{seen.optimizer}` had tried any step."},
+        evidence={"Order": f"`{seen.scheduler}` stepped before `{seen.optimizer}` had tried any step."},
         cause="The schedule runs one step early, and its first rate is never used.",
         fixes=[_ORDER],
     )

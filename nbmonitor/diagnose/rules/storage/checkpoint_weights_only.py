@@ -16,7 +16,7 @@ def checkpoint_weights_only(failure: Failure) -> Finding | None:
     ```
     """
     clue = failure.find(
-        r"Unsupported (?:global:|class) (?:GLOBAL )?(?P<name>[\w.]+)",
+        r"Unsupported (?:global:|class(?= \w+\.\w)) (?:GLOBAL )?(?P<name>[\w.]+)",
         r"WeightsUnpickler error: \S",
         r"Weights only load failed|Can only build Tensor, ",
         r"(?P<name>(?<![\w.])[\w.]{1,200}) was not an allowed global by default",

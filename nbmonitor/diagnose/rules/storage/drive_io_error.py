@@ -9,6 +9,7 @@ from nbmonitor.diagnose.rules.storage.evidence import failed_path, file_evidence
 from nbmonitor.store.cards import Fix
 
 _DRIVE = r"/content/g?[dD]rive\b|\b[Mm]y ?[Dd]rive/|/Shared ?drives/|\.shortcut-targets-by-id"
+_NO_DATA_FOLDER = r"^\.$|(?:[Dd]rive|drives|^/content)$"  # copying one of these would copy everything
 _DRIVE_LOG = Path("/root/.config/Google/DriveFS/Logs/drive_fs.txt")
 
 
@@ -30,7 +31,7 @@ def drive_io_error(failure: Failure) -> Finding | None:
     if not _is_on_drive(failure, path):
         return None
     folder = str(PurePosixPath(path).parent) if path else None
-    source = folder if folder and folder != "." else "/content/drive/MyDrive/YOUR_DATA"
+    source = "/content/drive/MyDrive/YOUR_DATA" if re.search(_NO_DATA_FOLDER, folder or ".") else folder
     dropped = "endpoint" in clue.quote
     remount = Fix(
         "Mount Drive again, and `%cd` back into it if you work there.",

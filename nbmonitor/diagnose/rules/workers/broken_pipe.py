@@ -6,7 +6,7 @@ from nbmonitor.diagnose.rule import Finding, Role, rule
 from nbmonitor.store.cards import Fix
 
 _BROKEN = r"BrokenPipeError\b.*|\[Errno 32\] Broken pipe|\[WinError (?:109|232)\]"
-_HUNG_UP = r"^(?:Connection(?:Reset|Refused)Error|EOFError|FileNotFoundError)\b.*"
+_HUNG_UP = r"^(?P<hung_up>Connection(?:Reset|Refused)Error|EOFError|FileNotFoundError)\b.*"
 _PIPE = r"multiprocessing/(?:connection|queues|reduction|popen_\w+)\.py"
 _OTHER_PIPES = r"(?i)http|socket|ssl|connection|request|upload|wandb|std(?:out|in)|\| (?:head|tee)|ffmpeg"
 _RECEIVING = r"rebuild_storage|resource_sharer\.py|dataloader\.py\w?:_(?:try_)?get_(?:data|batch) "
@@ -92,7 +92,7 @@ def _between_processes(failure: Failure) -> Clue | None:
         message = clue.message
         if message.passes_through(POOL) or (in_dataset(message) and not message.passes_through(_PIPE)):
             continue
-        if clue.match.re.pattern.startswith("^"):
+        if clue["hung_up"]:
             if message.passes_through(_RECEIVING) and failure.mentions(rf"{LOADER}|torch/multiprocessing"):
                 return clue
         elif message.passes_through(_PIPE):

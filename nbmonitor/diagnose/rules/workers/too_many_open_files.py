@@ -1,4 +1,5 @@
 import re
+import sys
 
 from nbmonitor.diagnose.failure import Failure
 from nbmonitor.diagnose.loaders.stages import may_be_training
@@ -90,7 +91,7 @@ def _raise_limit(limits: tuple[int, int] | None) -> Fix:
             "ulimit -n 65536",
         )
     hard = limits[1]
-    soft = hard if hard > 0 else 65536
+    soft = hard if 0 < hard < sys.maxsize else 65536  # macOS has no hard limit, but refuses infinity
     return Fix(
         "Or raise the limit, before the workers start. That needs no restart and no root.",
         f"import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, ({soft}, {hard}))",

@@ -1,4 +1,5 @@
 from nbmonitor.diagnose.failure import Failure
+from nbmonitor.diagnose.loaders.advice import without_workers
 from nbmonitor.diagnose.loaders.culprit import culprit_of
 from nbmonitor.diagnose.loaders.deaths import activity
 from nbmonitor.diagnose.rule import Finding, Role, rule
@@ -51,9 +52,8 @@ def worker_timeout(failure: Failure) -> Finding | None:
         fixes=[
             culprit.reproduce_in_worker(),
             culprit.check(),
-            Fix(
-                "To see where it is stuck, load without workers, and interrupt when it stalls.",
-                "DataLoader(..., num_workers=0, timeout=0)",
+            without_workers(
+                failure, "To see where it is stuck, load without workers, and interrupt when it stalls."
             ),
             Fix("If the samples are only slow, raise `timeout`, or set it to 0 to wait without limit."),
         ],
