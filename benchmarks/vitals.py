@@ -217,8 +217,8 @@ def rules(words: str, cards: bool) -> None:
 
 @main.command()
 def cost() -> None:
-    """The CPU time of the watchdog's thread."""
-    clock = "time.clock_gettime(time.pthread_getcpuclockid(watchdog.ident))"
+    """The CPU time of the watchdog's thread and of the crash record's."""
+    clock = "sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in watching)"
     for name, code in (
         ("Idle cell", "time.sleep(0.1)"),
         ("Training", "step(device_seconds=0)"),
@@ -226,7 +226,7 @@ def cost() -> None:
     ):
         with kernel() as execute:
             execute(_SETUP + "source = batches(Images(), num_workers=8)")
-            execute("[watchdog] = [each for each in threading.enumerate() if 'hangs' in each.name]")
+            execute("watching = [t for t in threading.enumerate() if t.name.endswith(('hangs', 'record'))]")
             share = execute(
                 textwrap.dedent(f"""
                     for seconds in (5, 40):  # the first round imports

@@ -1,8 +1,12 @@
 """Finds this process's control groups, in version 1 or 2. Elsewhere than on Linux there are none."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+
+# By the file that holds the limit, in version 2 and in version 1.
+_USAGE_FILES = {"memory.max": "memory.current", "memory.limit_in_bytes": "memory.usage_in_bytes"}
 
 
 def groups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
@@ -22,14 +26,19 @@ def numbers(file: Path) -> list[int]:
 
 def text(file: Path) -> str:
     with contextlib.suppress(OSError):
-        return file.read_text()
+        return os.fsdecode(file.read_bytes())
     return ""
 
 
 def memory_limit(root: Path = Path("/")) -> int | None:
     """The tightest, in bytes. Version 1 gives a huge number for none."""
-    files = _memory_files(root, "memory.max", "memory.limit_in_bytes")
-    return min((number for file in files for number in numbers(file)), default=None)
+    return min((limit for limit, _ in memory_limits(root)), default=None)
+
+
+def memory_limits(root: Path = Path("/")) -> Iterator[tuple[int, Path]]:
+    """Each in bytes, with the file that says how much of it is in use."""
+    for file in _memory_files(root, *_USAGE_FILES):
+        yield from ((limit, file.with_name(_USAGE_FILES[file.name])) for limit in numbers(file))
 
 
 def oom_counters(root: Path = Path("/")) -> Path | None:

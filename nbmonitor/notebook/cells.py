@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from nbmonitor.faults import Feature
 from nbmonitor.monitor import Monitor, status_after
+from nbmonitor.notebook.outlet import show_card
 from nbmonitor.notebook.printed.output import PrintedOutput
 from nbmonitor.ticker import Ticker
 
@@ -79,10 +80,8 @@ class Cells:
             self._close_dashboard()
         if cards:
             with self._features["explaining errors"]:
-                from nbmonitor.views.card import card_bundle
-
                 for card in cards:
-                    self._shell.display_pub.publish(data=card_bundle(card), metadata={})
+                    show_card(self._shell, card)
 
     def _show_progress(self) -> None:
         if threading.get_ident() == self._thread:

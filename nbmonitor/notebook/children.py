@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
     from nbmonitor.notebook.shown_job import ShownJob
+    from nbmonitor.store.records import Status
 
 
 class Children:
@@ -32,19 +33,26 @@ class Children:
 
     def run(self, command: Sequence[str]) -> None:
         """Like `!`, it leaves the exit status in `_exit_code` and does not fail the cell."""
+        from nbmonitor.notebook.printed.script import PrintedScript
         from nbmonitor.scripts.enlisting import environment_for_script
         from nbmonitor.scripts.relay import RelayedScript
 
         __tracebackhide__ = True
         job, exit_codes = self._new_job(), {}
+        printed = PrintedScript(self._monitor, command, job)
+        status: Status = "interrupted"
         try:
-            script = RelayedScript(command, environment_for_script(job.inbox.folder))
+            script = RelayedScript(command, environment_for_script(job.inbox.folder), printed.hear)
             try:
                 script.wait(job.expect_stop)
+                status = "failed" if script.process.returncode else "finished"
             finally:
                 self._shell.user_ns["_exit_code"] = exit_codes[script.process.pid] = script.process.wait()
         finally:
-            is_explained = job.finish(exit_codes)
+            try:
+                printed.finish(status)
+            finally:
+                is_explained = job.finish(exit_codes)
         if script.process.returncode and not is_explained:
             print(f"The script ended with exit status {script.process.returncode}.", file=sys.stderr)
 

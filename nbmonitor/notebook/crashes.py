@@ -9,22 +9,25 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nbmonitor.capture.patches import Function, Patches
 from nbmonitor.faults import Feature
 from nbmonitor.monitor import Monitor
+from nbmonitor.notebook.cell_files import CellFiles
+from nbmonitor.notebook.outlet import show_card
 from nbmonitor.scripts.black_box import BlackBox
-from nbmonitor.store.last_words import LastWords, records_root
+from nbmonitor.store.last_words import LastWords, add_notes, records_root
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
 _LONGEST_SOURCE = 50_000
+_VS_CODE_NOTEBOOK = "__vsc_ipynb_file__"
 
 
 class CrashWatch:
-    def __init__(self, shell: "InteractiveShell", monitor: Monitor) -> None:
+    def __init__(self, shell: "InteractiveShell", monitor: Monitor, files: CellFiles) -> None:
         self._shell = shell
         self._monitor = monitor
+        self._files = files
         self._pid = os.getpid()
         self._box: BlackBox | None = None
         self._depth = 0  # `%%capture` runs one cell inside another
@@ -40,9 +43,10 @@ class CrashWatch:
 
     def _open(self) -> None:
         shell, kernel = self._shell, _identity(self._shell)
-        self._box = BlackBox(self._monitor, kernel=kernel)
+        self._box = BlackBox(self._monitor, kernel=kernel, is_in_vs_code=_VS_CODE_NOTEBOOK in shell.user_ns)
         self._undo.callback(self._box.discard)
-        self._note_cells(self._box)
+        self._note_earlier_cells(self._box)
+        self._files.on_compiled = self._note_cell
         for event, listener in (("pre_run_cell", self._before_cell), ("post_run_cell", self._after_cell)):
             shell.events.register(event, listener)
             self._undo.callback(shell.events.unregister, event, listener)
@@ -54,26 +58,17 @@ class CrashWatch:
         with contextlib.suppress(OSError):
             self._report_deaths(kernel)
 
-    def _note_cells(self, box: BlackBox) -> None:
-        """A stack names a file for each cell, which does not exist."""
-
-        def noting(original: Function) -> Function:
-            def cache(code: str, number: int = 0, *args: Any, **kwargs: Any) -> Any:
-                file = original(code, number, *args, **kwargs)
-                box.note(**{file: _cell(number, code, kwargs.get("raw_code"))})
-                if self._depth == 1 and not self._is_cell_noted:
-                    self._is_cell_noted = True
-                    box.note(cell=file, busy_since=time.time())
-                return file
-
-            return cache
-
-        patches = Patches()
-        patches.wrap(self._shell.compile, "cache", noting)
-        self._undo.callback(patches.undo)
-        numbers: dict[str, int] = getattr(self._shell.compile, "_filename_map", {})
+    def _note_earlier_cells(self, box: BlackBox) -> None:
+        numbers = self._files.numbers
         cells = {file: _cell(number, "".join(linecache.getlines(file))) for file, number in numbers.items()}
         box.note(**cells, cell=max(numbers, key=numbers.__getitem__, default=None))
+
+    def _note_cell(self, file: str, code: str, as_typed: str | None) -> None:
+        if self._box is not None:
+            self._box.note(**{file: _cell(self._files.numbers[file], code, as_typed)})
+            if self._depth == 1 and not self._is_cell_noted:
+                self._is_cell_noted = True
+                self._box.note(cell=file, busy_since=time.time())
 
     def _before_cell(self, *_: object) -> None:
         self._depth += 1
@@ -96,6 +91,10 @@ class CrashWatch:
         for words in map(LastWords, sorted(records_root().iterdir())):
             if words.is_alive:
                 continue
+            # That is how VS Code restarts and closes a kernel, without asking it first.
+            if words.notes.get("is_in_vs_code") and words.signal == "SIGTERM":
+                add_notes(words.folder, was_asked_to_stop=True)
+                words.notes["was_asked_to_stop"] = True
             theirs = words.notes.get("kernel")
             if _is_same_notebook(theirs, kernel):
                 self._report(words, is_news=_is_news(words, kernel))
@@ -110,12 +109,11 @@ class CrashWatch:
             return
         from nbmonitor.diagnose.deaths import card_from_last_words
         from nbmonitor.diagnose.post_mortem import explain_death
-        from nbmonitor.views.card import card_bundle
 
         for folder in runs:
             explain_death(Path(folder))
         if is_news and (card := card_from_last_words(words)).id not in self._monitor.settings.ignore:
-            self._shell.display_pub.publish(data=card_bundle(card), metadata={})
+            show_card(self._shell, card)
 
 
 def _cell(number: int, code: str, as_typed: str | None = None) -> dict[str, object]:
@@ -126,7 +124,7 @@ def _identity(shell: "InteractiveShell") -> dict[str, Any]:
     application = getattr(getattr(shell, "kernel", None), "parent", None)
     return {
         "connection": getattr(application, "connection_file", None),  # stays the same over restarts
-        "notebook": os.environ.get("JPY_SESSION_NAME") or shell.user_ns.get("__vsc_ipynb_file__"),
+        "notebook": os.environ.get("JPY_SESSION_NAME") or shell.user_ns.get(_VS_CODE_NOTEBOOK),
         "folder": os.path.realpath(os.curdir),
         "server": os.getppid() if "JPY_SESSION_NAME" in os.environ else None,
         "runs": os.environ.get("NBMONITOR_DIR"),

@@ -4,6 +4,7 @@ import contextlib
 from typing import TYPE_CHECKING, Any
 
 from nbmonitor.monitor import the_monitor
+from nbmonitor.notebook.cell_files import CellFiles
 from nbmonitor.notebook.cells import Cells
 from nbmonitor.notebook.crashes import CrashWatch
 from nbmonitor.notebook.live_cards import LiveCards
@@ -31,8 +32,11 @@ def load(shell: "InteractiveShell") -> None:
     tails = Tails(shell, monitor)
     undo.callback(tails.stop)
     undo.callback(add_magic(shell, tails))
+    files = CellFiles(shell)
+    undo.callback(files.close)
+    monitor.alerts.cell_number = files.numbers.get
     undo.callback(LiveCards(shell, monitor.alerts).close)
-    undo.callback(CrashWatch(shell, monitor).close)
+    undo.callback(CrashWatch(shell, monitor, files).close)
     undo.callback(CellWatch(shell, monitor).close)
     undo.callback(Cells(shell, monitor).close)
     monitor.start_capture()

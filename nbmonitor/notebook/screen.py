@@ -79,7 +79,8 @@ class LastingOutput:
                 self._before(kind, content)
             sent = self._send(stream, msg_or_type, *args, **kwargs)
             with self._feature:
-                if kind == "clear_output" and self._is_at_home():
+                # Colab can clear only the outputs with a tag, and does so after `lines = !command`.
+                if kind == "clear_output" and self._is_at_home() and not content.get("output_tags"):
                     self._after_clear(bool(content.get("wait")))
             return sent
 

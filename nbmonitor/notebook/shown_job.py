@@ -8,9 +8,9 @@ from nbmonitor.faults import Feature
 from nbmonitor.live import LiveRun
 from nbmonitor.monitor import Monitor
 from nbmonitor.notebook.dashboard import CellDashboard
+from nbmonitor.notebook.outlet import show_card
 from nbmonitor.scripts.job import Job
 from nbmonitor.store.last_words import own_record_folder
-from nbmonitor.views.card import card_bundle
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -37,7 +37,7 @@ class ShownJob(Job):
         if self.runs:
             self._monitor.runs.latest = self.runs[-1]
         for card in cards:
-            self._shell.display_pub.publish(data=card_bundle(card), metadata={})
+            show_card(self._shell, card)
         return bool(cards)
 
     def _draw_in_cell(self, runs: list[LiveRun]) -> None:

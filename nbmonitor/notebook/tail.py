@@ -1,15 +1,15 @@
 """Follows logs on a background thread, for a cell that has long ended."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nbmonitor.faults import warn_once
 from nbmonitor.logfiles import POLL_SECONDS, FollowedLog
 from nbmonitor.monitor import Monitor
 from nbmonitor.notebook.dashboard import CellDashboard
+from nbmonitor.notebook.outlet import Outlet
 from nbmonitor.store.cards import Diagnosis
 from nbmonitor.ticker import Ticker
-from nbmonitor.views.card import card_bundle
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -23,8 +23,7 @@ class Tail:
     def __init__(self, shell: "InteractiveShell", monitor: Monitor, paths: list[Path]) -> None:
         self.paths = paths
         self._monitor = monitor
-        self._publisher: Any = shell.display_pub
-        self._cell = getattr(self._publisher, "parent_header", None)
+        self._outlet = Outlet(shell.display_pub)
         self._dashboard = CellDashboard(shell)
         self._is_stopping = False
         self._logs = []
@@ -59,10 +58,5 @@ class Tail:
         return self._is_stopping
 
     def _show(self, cards: list[Diagnosis]) -> None:
-        """In the cell that asked for the tail: `display` would use whichever cell runs now."""
-        for bundle in map(card_bundle, cards):
-            if socket := getattr(self._publisher, "pub_socket", None):
-                content = {"data": bundle, "metadata": {}, "transient": {}}
-                self._publisher.session.send(socket, "display_data", content, self._cell, b"display_data")
-            else:
-                self._publisher.publish(data=bundle, metadata={})
+        for card in cards:
+            self._outlet.show(card)

@@ -4,9 +4,10 @@ import contextlib
 import json
 import os
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
+
+from nbmonitor import scratch
 
 Note = dict[str, Any]
 
@@ -25,7 +26,7 @@ class Inbox:
     @classmethod
     def create(cls, briefing: Note) -> "Inbox":
         try:
-            folder = Path(tempfile.mkdtemp(prefix="nbmonitor-job-"))
+            folder = scratch.new_folder("job")
             (folder / _BRIEFING).write_text(json.dumps(briefing), encoding="utf-8")
             (folder / _NOTES).touch()
         except OSError as error:

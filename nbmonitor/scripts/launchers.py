@@ -28,9 +28,7 @@ def when_group_forms(action: Callable[[], None]) -> None:
         return _update_default_pg
 
     def install() -> None:
-        with contextlib.suppress(
-            AttributeError, KeyError
-        ):  # a torch without this seam, or without distributed
+        with contextlib.suppress(AttributeError, KeyError):  # no such seam, or no distributed
             Patches().wrap(sys.modules[_C10D], "_update_default_pg", acting)
 
     when_imported("torch", install)

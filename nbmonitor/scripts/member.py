@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nbmonitor.alerts import print_card
+from nbmonitor.capture.imports import when_imported
 from nbmonitor.faults import Feature
 from nbmonitor.monitor import status_after, the_monitor
 from nbmonitor.scripts.black_box import BlackBox
@@ -39,6 +40,9 @@ class Member:
         monitor.alerts.cell_id, monitor.alerts.show = briefing.get("cell_id"), self._pass_on
         self._box = BlackBox(monitor, is_script=is_script, kernel_record=briefing.get("kernel_record"))
         self._inbox.send(record=self._box.record and str(self._box.record.folder))
+        if is_script:
+            self._inbox.send(parent=os.getppid())
+        when_imported("torch", self._announce_torch)
         monitor.on_tracked.append(self._announce_runs)
         monitor.start_capture()
         when_group_forms(self.become_rank)
@@ -107,6 +111,9 @@ class Member:
     def _pass_on(self, card: "Diagnosis", key: str) -> None:
         if not self._inbox.send(alert=card.to_dict(), key=key):
             print_card(card, key)
+
+    def _announce_torch(self) -> None:
+        self._inbox.send(has_torch=True)
 
     def _announce_runs(self, runs: "LiveRuns") -> None:
         for run in runs.active:

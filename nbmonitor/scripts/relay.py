@@ -23,7 +23,11 @@ _STOPS = (("SIGINT", 5.0), ("SIGTERM", 2.0))
 
 
 class RelayedScript:
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], hear: Callable[[str, str], None]
+    ) -> None:
+        """`hear` gets each stream's name and text, and no text while the script is silent."""
+        self._hear = hear
         self.process = subprocess.Popen(
             command,
             env={"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", **environment},
@@ -66,16 +70,16 @@ class RelayedScript:
                 while any(map(_lives, family)) and time.monotonic() < deadline:
                     self._relay()
         finally:  # a second press of the button comes straight here
-            if os.name == "posix":
-                self._signal_group("SIGKILL")
+            self._signal_group("SIGKILL")
             for process in family:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             self.process.wait()
 
     def _signal_group(self, name: str) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, getattr(signal, name))
+        if sys.platform != "win32":
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, getattr(signal, name))
 
     def _read(self, name: str, pipe: IO[bytes]) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -90,8 +94,10 @@ class RelayedScript:
         try:
             name, text = self._chunks.get(timeout=_POLL_SECONDS)
         except queue.Empty:
-            return
-        getattr(sys, name).write(text)
+            self._hear("stdout", "")
+        else:
+            getattr(sys, name).write(text)
+            self._hear(name, text)
 
     def _drain(self) -> None:
         """A process that the script left running may keep the pipes open for ever."""

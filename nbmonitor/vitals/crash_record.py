@@ -54,7 +54,7 @@ class CrashRecord:
         _open_records.add(self)
         self._had_faulthandler = faulthandler.is_enabled()
         faulthandler.enable(self._fatal)
-        if _sigterm_is_unhandled():
+        if sys.platform != "win32" and _sigterm_is_unhandled():
             faulthandler.register(signal.SIGTERM, self._terminated, all_threads=False, chain=True)
         self._write_sample([])
         self._sampler = Ticker("the crash record", self._take_samples, _STEADY_SECONDS)
@@ -94,7 +94,7 @@ class CrashRecord:
             return
         _open_records.remove(self)
         self.stop_sampling()
-        if _sigterm_is_unhandled():  # or this would take the user's own handler away
+        if sys.platform != "win32" and _sigterm_is_unhandled():  # or the user's own handler would go
             faulthandler.unregister(signal.SIGTERM)
         faulthandler.disable()
         if self._had_faulthandler and sys.__stderr__ is not None:
@@ -102,6 +102,8 @@ class CrashRecord:
                 faulthandler.enable(sys.__stderr__)
         for file in (self._fatal, self._terminated, self._sample):
             file.close()
+        # Windows deletes no file that is mapped. Closing the map would raise in a thread that is stepping.
+        self._steps = memoryview(bytearray(self._steps)).cast("d")
         shutil.rmtree(self.folder, ignore_errors=True)
 
     @property
@@ -148,7 +150,7 @@ def _stack_of(thread: int) -> list[Place]:
 
 
 def _sigterm_is_unhandled() -> bool:
-    return hasattr(faulthandler, "register") and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    return signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 def _after_fork() -> None:

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import psutil
 
-from nbmonitor.cgroups import groups, numbers, text
+from nbmonitor.cgroups import groups, memory_limits, numbers, text
 
 # The files of cgroup version 2, then those of version 1.
-_MEMORY_FILES = {"memory.max": "memory.current", "memory.limit_in_bytes": "memory.usage_in_bytes"}
 _CPU_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
 
 
@@ -17,11 +16,9 @@ class Limits:
     def __init__(self, root: Path = Path("/")) -> None:
         self.memory = psutil.virtual_memory().total
         self._usage: Path | None = None
-        for folder in groups("memory", root):
-            for limit, usage in _MEMORY_FILES.items():
-                for number in numbers(folder / limit):
-                    if number < self.memory:
-                        self.memory, self._usage = number, folder / usage
+        for limit, usage in memory_limits(root):
+            if limit < self.memory:
+                self.memory, self._usage = limit, usage
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self.cores = float(allowed or 1)
         for folder in groups("cpu", root):

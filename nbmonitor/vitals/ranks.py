@@ -4,20 +4,19 @@ import contextlib
 import hashlib
 import os
 import sys
-import tempfile
 from pathlib import Path
 
-import psutil
+from nbmonitor import scratch
 
 
 def rank() -> int | None:
-    """None outside a distributed job."""
+    """None outside a job of several. Unlike capture, this knows before the first run has begun."""
     distributed = sys.modules.get("torch.distributed")
     with contextlib.suppress(AttributeError, RuntimeError, ValueError):  # half imported, or being shut down
         if distributed is not None and distributed.is_available() and distributed.is_initialized():
-            return int(distributed.get_rank())
+            return int(distributed.get_rank()) if distributed.get_world_size() > 1 else None
     number = os.environ.get("RANK", "")
-    return int(number) if number.isdigit() and os.environ.get("WORLD_SIZE", "1") != "1" else None
+    return int(number) if number.isdecimal() and os.environ.get("WORLD_SIZE", "1") != "1" else None
 
 
 class Claims:
@@ -30,19 +29,16 @@ class Claims:
     def claim(self, topic: str) -> bool:
         if rank() is None or topic in self._lost:
             return topic not in self._lost
+        name = hashlib.sha256(ascii((os.environ.get("MASTER_PORT"), topic)).encode()).hexdigest()[:16]
         try:
-            launcher = psutil.Process(os.getppid())
-            job = f"{launcher.pid} {launcher.create_time():.0f} {os.environ.get('MASTER_PORT')} {topic}"
-            file = Path(
-                tempfile.gettempdir(), f"nbmonitor-said-{hashlib.sha256(job.encode()).hexdigest()[:24]}"
-            )
+            file = scratch.path_for("said", os.getppid(), name)
             if file not in self._files:
                 file.touch(0o600, exist_ok=False)
                 self._files.add(file)
         except FileExistsError:
             self._lost.add(topic)
             return False
-        except (OSError, psutil.Error):
+        except OSError:
             pass  # better twice than never
         return True
 

@@ -11,7 +11,14 @@ _SHELLS = ("ipykernel.kernelapp", "IPython.terminal.ipapp")
 _LOADER = ("torch.utils.data.dataloader", "torch.utils.data._utils.fetch", "nvidia.dali.plugin")
 _COMPILER = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx", "torch.utils.cpp_extension")
 _TORCH_WORK = {"_call_impl", "backward", "_use_grad"}
-_PROMPTS = {"interaction", "do_wait_suspend", "_do_wait_suspend", "_input_request", "unix_getpass"}
+_PROMPTS = {
+    "interaction",
+    "do_wait_suspend",
+    "_do_wait_suspend",
+    "_input_request",
+    "unix_getpass",
+    "win_getpass",
+}
 
 
 class Stack:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import threading
 import time
@@ -44,16 +45,18 @@ def start_waiting(kernel, preparation="pass"):
 
 def test_a_segfault_is_told_once_and_only_to_its_own_notebook(open_notebook):
     kernel = open_notebook()
+    kernel.run("%unload_ext nbmonitor")
     kernel.run("\n\nimport ctypes\ndef decode():\n    ctypes.string_at(0)")
+    kernel.run(LOAD)
     kernel.start("api_key = 'sesame'\ndecode()")
     wait_until(lambda: has_ended(kernel.pid))
 
     assert not open_notebook("other.ipynb").greeting.cards
     successor = open_notebook()
     (card,), text = successor.greeting.cards, successor.greeting.card_text
-    assert (card["id"], card["location"]) == ("kernel-died", "Cell 3, line 3:  ctypes.string_at(0)")
+    assert (card["id"], card["location"]) == ("kernel-died", "Cell 4, line 3:  ctypes.string_at(0)")
     assert "SIGSEGV" in card["title"]
-    assert "Cell 4, line 2, in <module>:  decode()" in text.replace("cell line: 2", "module")  # IPython 7
+    assert re.search(r"Cell 6, line 2, in <(module|cell line: \d)>:  decode\(\)", text)
     assert "api_key = '[hidden]'\ndecode()" in text
     assert "Memory just before" in text
     assert not successor.run("%reload_ext nbmonitor").cards
@@ -89,6 +92,22 @@ def test_restarts_give_no_card_even_where_the_kernel_has_to_be_killed(open_noteb
     assert not restart(kernel).cards
     assert (run.status, run.cards) == ("interrupted", [])
     assert not restart(kernel, now=True).cards
+
+
+def test_vs_codes_restart_of_a_busy_kernel_gives_no_card(new_kernel, tmp_path):
+    def start():
+        kernel = new_kernel()
+        kernel.run(f"__vsc_ipynb_file__ = {str(tmp_path / 'mine.ipynb')!r}")
+        kernel.pid = kernel.value("__import__('os').getpid()")
+        return kernel, kernel.run(LOAD)
+
+    kernel, _ = start()
+    run = start_waiting(kernel)
+    os.kill(kernel.pid, signal.SIGTERM)
+    wait_until(lambda: has_ended(kernel.pid))
+
+    assert not start()[1].cards
+    assert (run.status, run.cards) == ("interrupted", [])
 
 
 def test_under_a_server_an_idle_kernels_death_is_news(open_notebook):

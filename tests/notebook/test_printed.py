@@ -6,7 +6,7 @@ import textwrap
 import IPython
 import pytest
 
-from nbmonitor.notebook.printed.commands import Command
+from nbmonitor.notebook.printed.commands import Command, script_magic_in
 from tests.support.kernel import RUN_TYPE
 from tests.support.training import SETUP
 
@@ -254,3 +254,7 @@ def test_a_script_between_training_and_evaluation_takes_neither(kernel, script):
 )
 def test_commands_are_told_apart(text, script, is_read):
     assert (Command(text).script, Command(text).is_worth_reading) == (script, is_read)
+
+
+def test_colabs_shell_magic_is_a_command():
+    assert script_magic_in("%%shell\npython train.py").script == "train.py"

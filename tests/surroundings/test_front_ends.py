@@ -51,11 +51,31 @@ def test_papermill_saves_a_picture_and_the_card_but_no_widget(notebook):
     assert not any("widget" in kind for bundle in bundles for kind in bundle)
 
 
-def test_nbconvert_makes_a_page_with_charts_and_the_card(notebook):
-    done = module("nbconvert", "--execute", "--allow-errors", "--to", "html", notebook, cwd=notebook.parent)
+def test_nbconvert_makes_a_page_with_charts_and_the_card_though_only_the_kernel_has_our_packages(notebook):
+    notebook.with_name("elsewhere.py").write_text(
+        "import sys\n"
+        "sys.modules.update(nbmonitor=None, anywidget=None, torch=None)\n"
+        "from nbconvert.nbconvertapp import main\n"
+        "main()"
+    )
+    done = module("elsewhere", "--execute", "--allow-errors", "--to", "html", notebook, cwd=notebook.parent)
 
     assert done.returncode == 0, done.stderr
     page = notebook.with_suffix(".html").read_text(encoding="utf-8")
     assert "shape-mismatch" in page
-    assert "svg" in page.partition("evaluate")[2]
+    assert 'alt="Chart: Loss"' in page
     assert "plotly" not in page.lower()
+
+
+def test_colabs_clearing_of_tagged_output_does_not_repeat_the_dashboard(kernel):
+    cell = kernel.run("""
+        import time
+        nbmonitor.log({"loss": 1.0})
+        nbmonitor.current_run().series("loss")
+        time.sleep(0.2)
+        screen, content = get_ipython().display_pub, {"wait": False, "output_tags": ("temporary",)}
+        screen.session.send(screen.pub_socket, "clear_output", content, parent=screen.parent_header)
+    """)
+
+    kinds = [message["msg_type"] for message in cell.messages if "display" in message["msg_type"]]
+    assert kinds == ["display_data", "update_display_data"]

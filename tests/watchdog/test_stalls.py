@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from importlib.metadata import version
 
 import pytest
 
@@ -85,17 +86,23 @@ def test_a_hang_for_lack_of_shared_memory_says_so(tmp_path):
         import nbmonitor, torch
         from torch.utils.data import DataLoader
         with nbmonitor.start():
-            next(iter(DataLoader(range(2), num_workers=1, collate_fn=lambda _: torch.ones(2**22))))
+            try:
+                next(iter(DataLoader(range(2), num_workers=1, collate_fn=lambda _: torch.ones(2**22))))
+            except RuntimeError as error:
+                exit(f"No hang, but {nbmonitor.explain(error)[0].id}")
     """
     with subprocess.Popen([*small, sys.executable, "-c", code], stderr=subprocess.PIPE, text=True) as script:
         try:
-            title = next(line for line in script.stderr if "could not send" in line)
-            space = next(line for line in script.stderr if "in all" in line)
+            title = next(line for line in script.stderr if "could not send" in line or "No hang" in line)
+            space = next((line for line in script.stderr if "in all" in line), None)
         finally:
             script.send_signal(signal.SIGINT)
             script.communicate()
-    assert "for lack of shared memory" in title
-    assert "8.0 MiB" in space
+    if version("torch").startswith("2.3."):  # it reserves no room first, so its worker dies of SIGBUS
+        assert title == "No hang, but shared-memory-full\n"
+    else:
+        assert "for lack of shared memory" in title
+        assert "8.0 MiB" in space
 
 
 @pytest.mark.parametrize(

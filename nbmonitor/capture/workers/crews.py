@@ -5,13 +5,13 @@ import functools
 import multiprocessing
 import os
 import shutil
-import tempfile
 import weakref
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from nbmonitor import scratch
 from nbmonitor.capture.patches import Function, Patches, hide_frame
 from nbmonitor.capture.workers.lookout import with_sightings
 from nbmonitor.capture.workers.record import read_worker, read_workers
@@ -125,7 +125,7 @@ def _lend_startup(loader: Any) -> Startup | None:
     if not loader.num_workers or "worker_init_fn" not in settings or type(loader.worker_init_fn) is Startup:
         return None
     try:
-        folder = Path(tempfile.mkdtemp(prefix="nbmonitor-workers-"))
+        folder = scratch.new_folder("workers")
     except OSError:
         folder = None
     startup = settings["worker_init_fn"] = Startup(folder, loader.worker_init_fn)

@@ -33,7 +33,7 @@ class Lookout:
 
         def on_error(error: BaseException, batch: object) -> None:
             with contextlib.suppress(OSError):
-                self._error_file.write_text(traceback.format_exception_only(error)[0], errors="replace")
+                self._error_file.write_text(traceback.format_exception_only(error)[0], "utf-8", "replace")
             print_error(error, batch)
 
         Queue._on_queue_feeder_error = staticmethod(on_error)  # type: ignore[attr-defined]
@@ -46,7 +46,7 @@ class Lookout:
             with contextlib.suppress(OSError):
                 if place == seen != noted:
                     noted = place
-                    self._stack_file.write_text(json.dumps(self._stack()))
+                    self._stack_file.write_text(json.dumps(self._stack()), "utf-8")
                 elif noted not in (None, place):
                     noted = None
                     self._stack_file.unlink()
@@ -67,11 +67,13 @@ def with_sightings(folder: Path | None, worker: Worker) -> Worker:
         return worker
     stack_file, error_file = _files(folder, worker.number)
     with contextlib.suppress(OSError, ValueError):
-        worker = replace(worker, stack=tuple(StackLine(*line) for line in json.loads(stack_file.read_text())))
+        worker = replace(
+            worker, stack=tuple(StackLine(*line) for line in json.loads(stack_file.read_bytes()))
+        )
     with contextlib.suppress(OSError):
-        worker = replace(worker, unsent=error_file.read_text(errors="replace").strip())
+        worker = replace(worker, unsent=error_file.read_text("utf-8", "replace").strip())
     return worker
 
 
 def _files(folder: Path, number: int) -> tuple[Path, Path]:
-    return folder / f"{number}.still", folder / f"{number}.unsent"
+    return folder / str(number) / "still", folder / str(number) / "unsent"

@@ -4,12 +4,12 @@ import faulthandler
 import json
 import mmap
 import operator
-import re
 import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from nbmonitor.store.last_words import FATAL, LastWords
 from nbmonitor.store.loading import Batch, Key, StackLine, Worker
 
 # A record is these two mapped numbers, then the batch's keys as one line of JSON.
@@ -18,7 +18,6 @@ _BATCHES, _POSITION = range(2)
 _IDLE, _NO_SAMPLE = -2, -1
 
 _OUR_PACKAGE = Path(__file__).parents[2]
-_STACK_LINE = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
 def plain_keys(keys: Iterable[Any]) -> tuple[Key, ...]:
@@ -38,8 +37,9 @@ class Record:
     """The worker's side. It stays open for as long as the worker lives."""
 
     def __init__(self, folder: Path, number: int) -> None:
-        self._crash_file = (folder / f"{number}.stack").open("wb", buffering=0)
-        self._file = (folder / f"{number}.record").open("w+b", buffering=0)
+        (own := folder / str(number)).mkdir()
+        self._crash_file = (own / FATAL).open("wb", buffering=0)
+        self._file = (own / "record").open("w+b", buffering=0)
         # Written before it is mapped: on a full disk, a store into a sparse map kills the process.
         self._file.write(_HEADER.pack(0, _IDLE))
         self._header = memoryview(mmap.mmap(self._file.fileno(), _HEADER.size)).cast("q")
@@ -90,9 +90,8 @@ def read_worker(folder: Path | None, number: int, pid: int, exit_code: int | Non
     if folder is None or not folder.is_dir():
         return Worker(number=number, pid=pid, exit_code=exit_code, started=None)
     try:
-        record = (folder / f"{number}.record").read_bytes()
+        record = (folder / str(number) / "record").read_bytes()
         batches, position = _HEADER.unpack_from(record)
-        crash = (folder / f"{number}.stack").read_text(errors="replace")
     except (OSError, struct.error) as error:
         started = False if isinstance(error, FileNotFoundError) else None
         return Worker(number=number, pid=pid, exit_code=exit_code, started=started)
@@ -103,7 +102,7 @@ def read_worker(folder: Path | None, number: int, pid: int, exit_code: int | Non
         started=True,
         batches=batches,
         batch=None if position == _IDLE else _batch(record[_HEADER.size :], position),
-        stack=_stack(crash),
+        stack=_crash_stack(folder / str(number)),
     )
 
 
@@ -115,16 +114,11 @@ def _batch(lines: bytes, position: int) -> Batch:
     return Batch(keys=keys, position=position if 0 <= position < len(keys) else None)
 
 
-def _stack(crash: str) -> tuple[StackLine, ...]:
-    """The thread that crashed. If that ran no Python, the main thread, which faulthandler lists last."""
-    threads = [block for block in crash.split("\n\n") if _STACK_LINE.search(block)]
-    if not threads:
-        return ()
-    thread = next((block for block in threads if "Current thread" in block), threads[-1])
+def _crash_stack(folder: Path) -> tuple[StackLine, ...]:
     lines = []
-    for file, line, function in _STACK_LINE.findall(thread):
+    for file, line, function in reversed(LastWords(folder).final_stack):
         if function == "_worker_loop":  # what lies below is the parent's stack, inherited by the fork
             break
         if not Path(file).is_relative_to(_OUR_PACKAGE):
-            lines.append(StackLine(file, int(line), function))
+            lines.append(StackLine(file, line, function))
     return tuple(reversed(lines))

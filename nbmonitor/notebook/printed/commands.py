@@ -4,7 +4,9 @@ import re
 from dataclasses import dataclass
 from pathlib import PurePath
 
-_SCRIPT_MAGIC = re.compile(r"\s*(?:%%time\s*\n)?%%(?:bash|sh|script|python3?|pypy|cmd)\b(.*)", re.DOTALL)
+_SCRIPT_MAGIC = re.compile(
+    r"\s*(?:%%time\s*\n)?%%(?:bash|sh|shell|script|python3?|pypy|cmd)\b(.*)", re.DOTALL
+)
 _RUN_MAGIC = re.compile(r"^[ \t]*%run (.*)", re.MULTILINE)
 _STAGE_BREAK = re.compile(r"[|;\n]|&&")
 _VIEWERS = (

@@ -23,7 +23,7 @@ _SIGNS_OF_FAILURE = ("Traceback (most recent call last)", "Segmentation fault", 
 _LAST_TRACEBACK = 6000  # characters
 
 
-class Job:
+class PrintedJob:
     def __init__(
         self,
         monitor: Monitor,

@@ -11,7 +11,7 @@ from nbmonitor.capture.patches import Function, Patches, hide_frame
 from nbmonitor.faults import Feature
 from nbmonitor.monitor import Monitor, status_after
 from nbmonitor.notebook.printed.commands import Command, script_magic_in, script_run_by
-from nbmonitor.notebook.printed.job import Job
+from nbmonitor.notebook.printed.job import PrintedJob
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -29,7 +29,7 @@ class PrintedOutput:
         self._monitor = monitor
         self._on_progress = on_progress
         self._feature = Feature("reading of printed output")
-        self._job: Job | None = None  # None between cells, and while one of our verbs prints
+        self._job: PrintedJob | None = None  # None between cells, and while one of our verbs prints
         self._streams = Patches()
         self._commands = Patches()
         self._commands.wrap(shell, "system", self._watching_command)
@@ -67,10 +67,10 @@ class PrintedOutput:
                 job.finish(status_after(error))
         return False
 
-    def _new_job(self, command: Command | None, script: str | None = None) -> Job:
-        return Job(self._monitor, self._feature, self._on_progress, command, script)
+    def _new_job(self, command: Command | None, script: str | None = None) -> PrintedJob:
+        return PrintedJob(self._monitor, self._feature, self._on_progress, command, script)
 
-    def _finish(self, job: Job, exit_status: int) -> bool:
+    def _finish(self, job: PrintedJob, exit_status: int) -> bool:
         """Say whether it got a card."""
         status: Status = "failed" if exit_status else "finished"
         if job.was_interrupted or exit_status in _INTERRUPTED:
@@ -103,7 +103,7 @@ class PrintedOutput:
         self._streams.wrap(stream, "write", listening)
         self._streams.on_undo(is_open.clear)
 
-    def _hear(self, job: Job, stream: str, text: object) -> None:
+    def _hear(self, job: PrintedJob, stream: str, text: object) -> None:
         # IPython swallows the stop button's interrupt, and may then kill the command. It prints meanwhile.
         if job.command is not None and _is_interrupting():
             job.was_interrupted = True

@@ -134,6 +134,12 @@ def test_a_crash_leaves_the_workers_own_stack(method):
     assert not any("nbmonitor/capture" in line.file for line in worker.stack)
 
 
+def test_a_crash_in_a_file_with_accents_names_that_file():
+    source = compile("lambda _: fail('segfault')", "données.py", "eval")
+
+    assert "données.py" in [line.file for line in dead_worker(Faulty(), collate_fn=eval(source)).stack]
+
+
 def test_persistent_workers_are_followed_into_later_epochs():
     order = [0, 1]
     loader = DataLoader(Faulty("kill"), sampler=order, num_workers=1, persistent_workers=True)
