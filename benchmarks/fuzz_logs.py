@@ -32,6 +32,10 @@ _ODD_NUMBERS = (
     "9" * 30,
     "9" * 14,
     "1,000",
+    "0.0",
+    "1,000K",
+    "1/2,000",
+    "\uff11\uff0e\uff15",
     "\u0663",
     "\u00b2",
 )
@@ -57,14 +61,19 @@ def check(data: bytes) -> None:
 
 
 def _mutate(data: bytes, most: int, seed: int) -> bytes:
-    """Random bytes seldom leave a line readable, so also swap its numbers and mix logs."""
+    """Random bytes seldom leave a line readable, so also swap its numbers, pad it and mix logs."""
     chance = random.Random(seed)
-    match chance.randrange(3):
+    match chance.randrange(4):
         case 0:
             return bytes(atheris.Mutate(data, most))
         case 1:
             odd = chance.choice(_ODD_NUMBERS).encode()
             return re.sub(rb"[\d.]+", lambda old: odd if chance.random() < 0.15 else old[0], data)[:most]
+        case 2:  # lines that differ only in padding share a shape
+            gaps = re.sub(
+                rb" +|(?<=\])", lambda old: b" " * chance.choice([len(old[0])] * 9 + [0, 1, 12]), data
+            )
+            return (data + gaps)[-most:]
     lines = data.splitlines(keepends=True)
     others = chance.choice([data, *chance.sample(_SEEDS, 1)]).splitlines(keepends=True)
     at = chance.randint(0, len(lines))

@@ -52,9 +52,11 @@ def _with_split(field: Field, fields: list[Field]) -> Field:
     if label.split or label.metric not in (None, *CORE):
         return field
     named = [other for other in fields if other.label.split == field.split and other.label.split]
-    has_twin = any(other.label.own_name == label.own_name for other in named)
-    is_prefix = any("_" in other.label.printed for other in named) and fields[0].split is None
-    if field.split != "train" and (has_twin or is_prefix):
+    twins = {other.label.own_name for other in named} & {
+        other.label.own_name for other in fields if not other.label.split
+    }
+    is_prefix = any("_" in other.label.printed for other in named) and (fields[0].split is None or twins)
+    if field.split != "train" and (label.own_name in twins or is_prefix):
         return replace(field, split="train")
     if field.split is None and any(other.split in ("val", "test") for other in fields):
         measured = [other.split for other in fields if other.label.is_quality]
