@@ -39,14 +39,10 @@ def read_log_file(
 ) -> tuple[list[Record], list[str]]:
     """The run's records, and what the reader had to leave out because it could be read in two ways."""
     modified = path.stat().st_mtime
-    records: list[Record] = [
-        Header(modified, socket.gethostname(), os.getpid(), 0.0),
-        Info({"name": path.name}),
-    ]
+    records = _opening(path, modified)
     try:
         if path.is_dir() or is_event_file(path):
-            records += read_event_files(path)
-            return [*records, *_curve_cards(records, ignore), StatusChange(modified, "finished")], []
+            return _event_records(path, modified, ignore), []
         reader = LogReader(patterns)
 
         def chunks() -> Iterator[str]:
@@ -66,6 +62,24 @@ def read_log_file(
     records += [CardShown(card, reader.last_step, modified) for card in with_progress(cards, reader.progress)]
     records += from_curves
     return [*records, StatusChange(modified, "failed" if _has_error(cards) else "finished")], doubts
+
+
+def _opening(path: Path, started: float) -> list[Record]:
+    return [
+        Header(started, socket.gethostname(), os.getpid(), 0.0),
+        Info({"name": path.name, "is_log_file": True}),
+        StatusChange(started, "running"),
+    ]
+
+
+def _event_records(path: Path, modified: float, ignore: Sequence[str]) -> list[Record]:
+    """Unlike a text, event files say when each point was made."""
+    found = read_event_files(path)
+    times = [record.times for record in found if isinstance(record, Points)]
+    started = min((float(each.min()) for each in times), default=modified)
+    ended = max((float(each.max()) for each in times), default=modified)
+    records = [*_opening(path, started), *found]
+    return [*records, *_curve_cards(records, ignore), StatusChange(ended, "finished")]
 
 
 def _curve_cards(records: list[Record], unwanted: Sequence[str]) -> list[CardShown]:

@@ -25,6 +25,7 @@ def test_the_guide_runs_from_top_to_bottom(new_kernel, tmp_path):
 
     assert len(cells[1].dashboards) == 1
     assert not any(cell.cards or cell.stderr for cell in cells)
+    assert any("best val/loss" in shown["text/plain"] for cell in cells for shown in cell.dashboards)
     assert "worker-killed" in "".join(cell.stdout for cell in cells)
     assert (tmp_path / "run.html").exists()
 

@@ -44,6 +44,8 @@ export interface Run {
   name: string;
   status: "running" | "finished" | "failed" | "interrupted" | "died" | "reading";
   damage: string | null;
+  /** Read once from a file, so the server does not know it. */
+  isLogFile?: boolean;
   lastStep: number;
   ranks: number[];
   settings: Fact[];

@@ -15,10 +15,9 @@ export class Header {
 
   constructor(
     private readonly settings: Settings,
-    host: Host | undefined,
+    private readonly host: Host | undefined,
   ) {
     this.open = button("nbm-button", () => host?.openInTab?.(this.runIds), "Open in a tab");
-    this.open.hidden = !host?.openInTab;
     const top = element("div", "nbm-top", element("div", "nbm-stack", this.switcher, this.title), this.open);
     this.node = element("div", "nbm-stack", top, this.figures, this.damage);
   }
@@ -26,9 +25,11 @@ export class Header {
   /** Without a `run`, all of the frame's are shown together. */
   draw(frame: Frame, run: Run | undefined): void {
     const { runs } = frame;
-    this.runIds = (run ? [run] : runs).map(({ id }) => id);
+    const shown = run ? [run] : runs;
+    this.runIds = shown.map(({ id }) => id);
+    this.open.hidden = !this.host?.openInTab || shown.some(({ isLogFile }) => isLogFile);
     fill(this.switcher, [runs.map((each) => [each.id, each.name]), run?.id], () => this.tabs(frame, run));
-    const damaged = (run ? [run] : runs).filter(({ damage }) => damage);
+    const damaged = shown.filter(({ damage }) => damage);
     this.damage.textContent = damaged
       .map(({ name, damage }) => (run ? damage : `${name}: ${damage}`))
       .join("\n");

@@ -37,7 +37,7 @@ export function makePlot(scene: Scene, chart: Chart): Plot {
       ? machineRange(chart, [...raws, ...mains], xRange)
       : chart.unit === "s" && !log && settings.smoothing > 0
         ? timingRange(mains, xRange)
-        : fittedRange([...raws, ...mains], xRange, log);
+        : fittedRange([...raws, ...mains], xRange, log, chart.unit === "%");
   const yRange = settings.yRanges.get(chart.id) ?? fitted;
   return {
     data: [...raws, ...mains, ...marks.filter((mark) => mark.x.length > 0)],
@@ -58,7 +58,7 @@ export function makePlot(scene: Scene, chart: Chart): Plot {
 }
 
 /** Fit the part of the curves that is in view. On a log axis the range is in exponents. */
-export function fittedRange(lines: Line[], xRange: Range, log: boolean): Range {
+function fittedRange(lines: Line[], xRange: Range, log: boolean, isPercent: boolean): Range {
   const values = valuesInView(lines, xRange)
     .map((value) => (log ? Math.log10(value) : value))
     .filter(Number.isFinite);
@@ -66,7 +66,8 @@ export function fittedRange(lines: Line[], xRange: Range, log: boolean): Range {
   const low = values.reduce((a, b) => Math.min(a, b));
   const high = values.reduce((a, b) => Math.max(a, b));
   const margin = 0.07 * (high - low) || (log ? 0.4 : 0.2 * Math.abs(high) || 1);
-  return [low - margin, high + margin];
+  const ceiling = isPercent && !log && high <= 100 ? 100 + 0.07 * (high - low || margin) : Infinity;
+  return [low - margin, Math.min(high + margin, ceiling)];
 }
 
 /** From zero. A limit that is far away would flatten the use, and the legend has it anyway. */

@@ -35,6 +35,11 @@ it("leaves zero out of the range of a log axis", () => {
   expect(layout.yaxis?.range).toEqual([expect.closeTo(-0.14), expect.closeTo(2.14)]);
 });
 
+it("draws no 120% above an accuracy that stays at 100%", () => {
+  const { layout } = plot({ ...chartOf([100, 100]), unit: "%" });
+  expect(layout.yaxis?.range).toEqual([80, expect.closeTo(101.4)]);
+});
+
 it("marks NaN even when there is nothing else", () => {
   expect(plot(chartOf([Number.NaN])).data.at(-1)).toMatchObject({ name: "NaN or inf", x: [0] });
 });

@@ -10,7 +10,7 @@ from nbmonitor.store.folders import runs_root
 from nbmonitor.verbs.host import BadInput, Host, pass_host
 from nbmonitor.verbs.opening import digest_of
 from nbmonitor.views.markup import render
-from nbmonitor.views.wording import one_line
+from nbmonitor.views.wording import metric_value, one_line
 
 _COLUMNS = ("id", "name", "status", "started", "steps", "train/loss", "val/loss", "val/top1", "cards")
 
@@ -44,13 +44,15 @@ def _row(run: api.Run) -> tuple[str, ...]:
     except BadInput as error:
         return (run.id, "", "unreadable", *[""] * (len(_COLUMNS) - 4), error.message)
     outline = digest.outline
-    latest = [digest.latest(name) if name in outline.origins else None for name in _COLUMNS if "/" in name]
+    latest = {
+        name: digest.latest(name) if name in outline.origins else None for name in _COLUMNS if "/" in name
+    }
     return (
         run.id,
         outline.name,
         outline.status + ", damaged" * bool(digest.damaged_lines) if outline.started else "damaged",
         time.strftime("%Y-%m-%d %H:%M", time.localtime(outline.started)),
         str(0 if outline.last_step is None else outline.last_step + 1),
-        *("" if value is None else f"{value:.4g}" for value in latest),
+        *("" if value is None else metric_value(name, value) for name, value in latest.items()),
         ", ".join(shown.diagnosis.id for shown in outline.cards),
     )

@@ -67,8 +67,10 @@ _MACHINE = {
     "system/memory": _Kind("Memory", "gauge", " GiB"),
     "system/gpu/use": _Kind("GPU use", "gauge", "%"),
     "system/gpu/memory": _Kind("GPU memory", "gauge", " GiB"),
+    "system/own_time": _Kind("Own time of a rank", "gauge", "s"),
 }
 _MACHINE_LABELS = {
+    "system/own_time": "a step, outside backward and collectives",
     "system/cpu": "of the cores",
     "system/memory": "used",
     "system/shared_memory": "shared",

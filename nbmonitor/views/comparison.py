@@ -10,8 +10,8 @@ from typing import Any, Literal, TypedDict
 
 from nbmonitor.store.digest import Digest
 from nbmonitor.store.names import direction, is_evaluation
-from nbmonitor.views.summary import best_value, result_names, run_settings
-from nbmonitor.views.wording import duration, metric_value, setting_value
+from nbmonitor.views.summary import best_value, elapsed, result_names, run_settings
+from nbmonitor.views.wording import metric_value, setting_value
 
 _MAX_SERIES = 6
 _LEADING_SETTINGS = 4
@@ -86,7 +86,7 @@ def _read(digest: Digest) -> tuple[dict[str, dict[str, float | None]], dict[str,
         steps = 0 if outline.last_step is None else outline.last_step + 1
         length = {
             "steps": Cell(text=f"{steps:,}", number=steps),
-            "time": Cell(text=duration(outline.elapsed), number=outline.elapsed),
+            "time": Cell(text=elapsed(outline), number=outline.elapsed),
         }
         return results, run_settings(outline), str(outline.info.get("source") or ""), length
 

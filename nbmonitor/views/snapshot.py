@@ -104,6 +104,7 @@ def _snapshot(digest: Digest, charts: list[Chart], detail: int) -> Json:
         "status": outline.status,
         "lastStep": outline.last_step or 0,
         "damage": damage(digest),
+        "isLogFile": bool(outline.info.get("is_log_file")),
         "ranks": sorted(set(outline.ranks.values())),
         "settings": [
             {"label": key, "value": setting_value(value)} for key, value in run_settings(outline).items()

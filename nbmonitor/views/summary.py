@@ -40,9 +40,14 @@ def facts(outline: Outline) -> list[Fact]:
         "epoch": progress and progress.epoch is not None and f"{progress.epoch:,}",
         "step": outline.last_step is not None and f"{outline.last_step:,}",
         "samples/s": speed and number(speed),
-        "elapsed": duration(outline.elapsed),
+        "elapsed": elapsed(outline) or None,
     }
     return [Fact(label=label, value=value) for label, value in known.items() if isinstance(value, str)]
+
+
+def elapsed(outline: Outline) -> str:
+    """Empty for a log file that does not say."""
+    return "" if outline.info.get("is_log_file") and not outline.elapsed else duration(outline.elapsed)
 
 
 def latest_values(digest: Digest, limit: int) -> list[Fact]:

@@ -39,7 +39,7 @@ def metric_value(name: str, value: float) -> str:
         return f"{value:.2f}%"
     if metric == "loss" and 0.001 <= abs(value) < 1000:
         return f"{value:.4f}"
-    if metric in ("step_time", "data_wait") and abs(value) < math.inf:
+    if (metric in ("step_time", "data_wait") or name == "system/own_time") and abs(value) < math.inf:
         return f"{1000 * value:.3g} ms" if value < 0.9995 else f"{number(value)} s"
     return number(value)
 

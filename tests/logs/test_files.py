@@ -87,6 +87,7 @@ SPREADSHEETS = {
     "separator line": "sep=;\n" + KERAS.replace(",", ";"),
     "index column": "," + KERAS.replace("\n0,", "\n0,0,").replace("\n1,", "\n1,1,"),
     "no counter": "accuracy,loss,val_accuracy,val_loss\n0.61,1.25,0.7,0.9\n0.75,0.5,0.8,0.625\n",
+    "validation first": "".join(",".join(line.split(",")[::-1]) + "\n" for line in KERAS.splitlines()),
     "no last break": KERAS.rstrip(),
     "shorter last row": KERAS.replace("0.9\n", "0.9000\n").rstrip(),
     "lightning": (
@@ -109,6 +110,11 @@ def test_csv_in_each_dialect(read_file, text):
         "val/loss": [0.9, 0.625],
         "val/top1": [70, 80],
     }
+
+
+def test_a_columns_prefix_does_not_spread_to_the_next(read_file):
+    found = read_file("epoch,val_loss,loss,accuracy\n0,0.9,1.25,0.61\n1,0.625,0.5,0.75\n")
+    assert found == {"val/loss": [0.9, 0.625], "train/loss": [1.25, 0.5], "train/top1": [61, 75]}
 
 
 def test_thousands_beside_decimal_commas_and_steps_with_a_point(tmp_path):
@@ -158,6 +164,7 @@ def test_event_files_with_a_restart_and_a_torn_end(tmp_path):
         run = nbmonitor.read_log(path)
         assert series_of(run) == {"train/loss": [4, 3, 2], "val/top1": [50], "train/bleu": [12]}
         assert run.series("train/loss").steps.tolist() == [0, 10, 20]
+        assert run._outline().started == run.series("train/loss").times[0]
 
 
 def test_event_folders_name_their_split_and_several_runs_are_refused(tmp_path):
@@ -204,5 +211,6 @@ def test_show_gives_a_table_in_a_terminal_and_refuses_a_file_without_values():
 
     assert table.returncode == 0
     assert "0.0558" in table.stdout
+    assert "elapsed" not in table.stdout
     assert refusal.returncode == 2
     assert "log_patterns" in refusal.stderr
