@@ -86,7 +86,7 @@ def pumps(pattern: str) -> Iterator[tuple[str, str]]:
         re.sub(r"\\(.)", r"\1", phrase) for phrase in re.findall(r"(?:\\.|[^\0|()*+?^$\[\]\\]){2,}", words)
     ]
     yield from itertools.product(["", *phrases], FILLERS)
-    yield from (("", phrase + end) for phrase in phrases for end in ("", " ", "1", "a/"))
+    yield from (("", phrase + end) for phrase in phrases for end in ("", " ", "1", "a/", "-", "."))
 
 
 def seconds(search: Search, text: str) -> float:

@@ -3,6 +3,7 @@
 import pytest
 
 from nbmonitor.diagnose.clues import compile_pattern
+from nbmonitor.text.redaction import redact
 from tests.diagnose.support import error, ids_for
 
 LENGTH = 60_000
@@ -50,3 +51,8 @@ def test_a_number_beyond_what_int_accepts_hides_no_error(line):
 def test_every_repeat_in_a_rules_pattern_is_bounded():
     pattern = compile_pattern(r"a\S*b+?[*+]\+ +(?:c|d)*")
     assert pattern.pattern == r"a\S{0,1000}b{1,1000}?[*+]\+ {1,1000}(?:c|d){0,1000}"
+
+
+@pytest.mark.timeout(60)
+def test_a_long_repetition_of_a_tokens_start_is_no_secret():
+    assert redact("eyJ-" * 200_000) == "eyJ-" * 200_000

@@ -1,76 +1,63 @@
 """One failure has many wordings: torch's old and new, each system's, and those of the libraries on top."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.diagnose.support import cards_for, error, evidence, ids_for
 
 TORCH = "/env/site-packages/torch"
-IN_MODEL = f"{TORCH}/nn/modules/module.py"
-IN_DATASET = f"{TORCH}/utils/data/_utils/fetch.py"
-IN_LOAD = (f"{TORCH}/serialization.py", "return torch.load(file)")
-STARTING_A_WORKER = f"{TORCH}/utils/data/dataloader.py"
-
-WORDINGS = {
-    ("worker-pickle", STARTING_A_WORKER): [
-        "RuntimeError: Queue objects should only be shared between processes through inheritance",
-        "RuntimeError: Cowardly refusing to serialize non-leaf tensor which requires_grad",
-    ],
-    ("worker-cuda-fork", IN_DATASET): ["RuntimeError: CUDA error: initialization error"],
-    ("too-many-open-files", IN_MODEL): [
-        "RuntimeError: unable to open shared memory object … in read-write mode"
-    ],
-    ("library-not-found", IN_MODEL): [
-        "OSError: Could not load this library: /opt/kit/libwarp.so",
-        "ImportError: Could not find 'cublas64_12.dll'.",
-    ],
-    ("library-abi-mismatch", IN_MODEL): [
-        "ImportError: /opt/kit/warp.so: invalid ELF header",
-        "ImportError: Library not loaded: libwarp.dylib\n  Reason: Incompatible library version: needs 2.0.0",
-    ],
-    ("no-gpu", IN_MODEL): ["SystemError: No GPU detected", "ValueError: 8-bit training requires a GPU"],
-    ("gpu-out-of-memory", IN_MODEL): ["RuntimeError: Triton Error [CUDA]: out of memory"],
-    ("host-out-of-memory", IN_MODEL): ["OSError: [WinError 1450] Insufficient system resources"],
-    ("corrupt-sample", IN_DATASET): ["OSError: Unable to open object (bad object header version number)"],
-    ("empty-dataset", IN_MODEL): [
-        "AssertionError: Dataset “moths” is empty",
-        "RuntimeError: No training samples found under /data/moths",
-    ],
-    ("label-out-of-range", IN_MODEL): ["AssertionError: Label class 7 exceeds nc=7 in moths.yaml"],
-    ("checkpoint-weights-only", IN_MODEL): ["UnpicklingError: Can only build Tensor, Parameter or dict"],
-    ("checkpoint-corrupt", IN_LOAD): [
-        "RuntimeError: Only one file(not dir) is allowed in the zipfile",
-        "RuntimeError: [enforce fail at inline_container.cc:222] . file not found: archive/data/7",
-        "IndexError: pop from empty list",
-    ],
-    ("checkpoint-keys", IN_MODEL): ["RuntimeError: Missing key in checkpoint state_dict: head.bias."],
-    ("shape-mismatch", IN_MODEL): [
-        "IndexError: too many indices for tensor of dimension 2",
-        "RuntimeError: mat2 must be a matrix",
-        "AssertionError: the patches have the wrong size",
-    ],
-    ("dtype-mismatch", IN_MODEL): [
-        "RuntimeError: expected Float tensor (got Long tensor)",
-        "TypeError: Got unsupported ScalarType BFloat16",
-    ],
-    ("device-mismatch", IN_MODEL): [
-        "RuntimeError: Tensor for argument weight is on cpu but expected on mps",
-        "RuntimeError: the mask is not on the same device as the scores",
-    ],
-    ("no-gpu", ("fit.py", "assert torch.cuda.is_available()")): ["AssertionError"],
-    ("empty-dataset", ("fit.py", "assert len(train_dataset) > 0")): ["AssertionError"],
-    ("driver-too-old", IN_MODEL): ["RuntimeError: Unsupported .version 8.4; current version is '8.2'"],
-    ("gpu-arch-unsupported", IN_MODEL): ["RuntimeError: cublasStatusArchMismatch"],
-    ("checkpoint-weights-only", IN_LOAD): ["UnpicklingError: WeightsUnpickler error: Unsupported operand 71"],
-    ("amp-misuse", IN_MODEL): ["RuntimeError: User specified an unsupported autocast device_type 'cuda:1'"],
+FRAMES = {
+    "in a script": ("train.py", "loss = model(batch)"),
+    "in a model": f"{TORCH}/nn/modules/module.py",
+    "in a dataset": f"{TORCH}/utils/data/_utils/fetch.py",
+    "in torch.load": (f"{TORCH}/serialization.py", "return torch.load(file)"),
+    "starting a worker": f"{TORCH}/utils/data/dataloader.py",
 }
 
 
+def wordings():
+    """Each block of the file is headed by its card, or "none", and by where the error is raised."""
+    for block in Path(__file__).with_name("wordings.txt").read_text(encoding="utf-8").split("\n\n"):
+        heading, *messages = block.splitlines()
+        yield from ((*heading.removeprefix("# ").split(", "), message) for message in messages)
+
+
+@pytest.mark.parametrize(("card_id", "place", "message"), list(wordings()))
+def test_a_wording_gets_its_card(card_id, place, message):
+    message = message.replace(r"\n", "\n")
+    report = message if place == "alone" else error(message, FRAMES[place])
+    assert (ids_for(report) or ["none"]) == [card_id]
+
+
 @pytest.mark.parametrize(
-    ("card_id", "frame", "message"),
-    [(*key, message) for key, messages in WORDINGS.items() for message in messages],
+    ("source", "message", "expected"),
+    [
+        ("assert torch.cuda.is_available()", "AssertionError", ["no-gpu"]),
+        ("assert len(train_dataset) > 0", "AssertionError", ["empty-dataset"]),
+        ("weights = checkpoint['state_dict']", "KeyError: 'state_dict'", ["checkpoint-keys"]),
+        ("first = state_dict['stem.0.weight']", "KeyError: 'stem.0.weight'", ["checkpoint-keys"]),
+        ("name = settings['checkpoint']", "KeyError: 'checkpoint'", []),
+        (
+            "net.load_weights(file)",
+            "OSError: Unable to open file (truncated file: eof = 96)",
+            ["checkpoint-corrupt"],
+        ),
+        (
+            "p.gather(1, labels)",
+            "RuntimeError: index 5 is out of bounds for dimension 1",
+            ["label-out-of-range"],
+        ),
+        ("p.gather(1, order)", "RuntimeError: index 5 is out of bounds for dimension 1", []),
+    ],
 )
-def test_a_wording_gets_its_card(card_id, frame, message):
-    assert ids_for(error(message, frame)) == [card_id]
+def test_the_failing_line_tells_what_the_message_does_not(source, message, expected):
+    assert ids_for(error(message, ("fit.py", source))) == expected
+
+
+def test_a_search_for_a_library_that_goes_on_is_only_a_note():
+    (card,) = cards_for("WARNING! libcudart.so not found in any environmental path. Searching further")
+    assert (card.id, card.severity) == ("library-not-found", "note")
 
 
 @pytest.mark.parametrize(
@@ -116,6 +103,8 @@ def test_a_bare_assert_is_read_from_its_source():
     report = error("AssertionError", ("net.py", "assert x.shape[1] == self.width"))
     assert ids_for(report.replace("in call", "in forward")) == ["shape-mismatch"]
     assert not ids_for(report)
+    in_a_loss = error("AssertionError", FRAMES["in a model"], ("loss.py", "assert x.numel() == y.numel()"))
+    assert ids_for(in_a_loss) == ["shape-mismatch"]
 
 
 def test_a_workers_error_that_lost_its_start_and_its_end():

@@ -19,7 +19,7 @@ def test_an_unseen_message_of_torch(message, card_id):
 
 
 def test_a_librarys_own_check_of_a_size_counts_only_inside_a_model():
-    message = "AssertionError: Input height (256) doesn't match model (224)."
+    message = "AssertionError: The patch height (256) doesn't match the grid (224)."
     assert ids_for(error(message).replace("in main", "in forward")) == ["shape-mismatch"]
     assert not ids_for(error(message))
 

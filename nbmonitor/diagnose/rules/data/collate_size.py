@@ -12,6 +12,8 @@ _ONLY_WHEN_COLLATING = (
     r"each element in list of batch should be of equal size",
     r"Unable to create tensor,? you should|to have batched tensors with the same length",
     r"you should probably activate truncation and/or padding",
+    r"you should probably activate padding with",
+    r"Cannot batch tensors with different shapes|Cannot add tensor to the batch: number of elements",
 )
 # Without frames, these are far more often about a batch than about anything else.
 _MOSTLY_WHEN_COLLATING = (
@@ -57,7 +59,7 @@ def collate_size(failure: Failure) -> Finding | None:
     clash = find_clash(culprit.batch.samples, shape_of)
     shapes = list(clash.groups)[:2] if clash else [clue["first"], clue["second"]]
     cause, fixes = _advice(*([int(size) for size in re.findall(r"\d+", shape)] for shape in shapes))
-    if "truncation" in clue.quote:
+    if "probably activate" in clue.quote or "truncation" in clue.quote:
         fixes = [
             Fix("Pad each batch of texts to its longest.", "collate_fn = DataCollatorWithPadding(tokenizer)")
         ]

@@ -33,6 +33,8 @@ _UNREADABLE = (
     r"magic (?:bytes not found|string is not correct)",
     r"psf_fseek\(\) failed|not enough image data|could not create decoder|Decompressed Data Too Large",
     r"Unable to determine ImageIO reader|^OSError: -[2-9]\b",
+    r"Invalid SOS parameters|Unsupported color conversion request|ReadError: invalid header|wave\.Error",
+    r"(?i)(?:invalid|bad|broken) (?:image|audio|video) file",
     error_about(r"(?:fail\w{0,3}|unable) to decode|(?:could not|cannot) decode|corrupt|truncated|damaged"),
     r"JSONDecodeError|ElementTree\.ParseError|^ParseError|Premature end of JPEG|Corrupt JPEG|libpng error",
 )

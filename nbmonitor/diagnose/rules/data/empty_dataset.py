@@ -3,7 +3,7 @@ from pathlib import Path
 
 from nbmonitor.diagnose.clues import Clue
 from nbmonitor.diagnose.failure import Failure
-from nbmonitor.diagnose.loaders.stages import may_be_training
+from nbmonitor.diagnose.loaders.stages import in_dataset, may_be_training
 from nbmonitor.diagnose.probes.datasets import stored_length
 from nbmonitor.diagnose.probes.sample_files import kept_paths, nearest_folder_contents
 from nbmonitor.diagnose.rule import Finding, rule
@@ -29,7 +29,9 @@ _DATASET = r"(?:data_?set|data_?loader|train(?:ing)? (?:data|set|split))"
 _SAMPLES = r"(?:valid |training |input )?(?:images?|samples|data|examples|batches|audio)\b(?: files)?"
 _IN_OWN_WORDS = error_about(
     rf"\bempty (?:training )?(?:data\b|{_DATASET})|input data to be non-empty|\bno labels (?:found )?in\b"
-    rf"|{_DATASET} (?:\S{{1,60}}\s)?(?:is empty|(?:length|size) is (?:0|zero)\b)"
+    rf"|{_DATASET} (?:\S{{1,60}}\s)?(?:is empty|(?:(?:length|size) )?is (?:0|zero)\b)"
+    rf"|{_DATASET} (?:(?:should|must|can) ?not be empty)|\bno {_SAMPLES} in (?:the )?{_DATASET}"
+    r"|\bno training (?:images|samples|data|examples)\b|number of (?:training )?samples is (?:0|zero)\b"
     rf"|{_DATASET} (?:(?:has|contains) (?:no|0|zero)|does not contain any) {_SAMPLES}"
     rf"|\bhas no valid image|\bno {_SAMPLES} (?:were |was )?found|\bfound (?:no|0) {_SAMPLES}"
     r"|\bno (?:valid )?(?:files?|paths?) .{0,20}for (?:split|train)|dataset is too small to continue"
@@ -57,7 +59,7 @@ def empty_dataset(failure: Failure) -> Finding | None:
     clue = failure.find(*_NO_CLASS_FOLDERS)
     if clue:
         return _image_folder(failure, clue)
-    loose = (clue for clue in failure.find_all(_IN_OWN_WORDS) if may_be_training(clue.message, failure))
+    loose = (clue for clue in failure.find_all(_IN_OWN_WORDS) if _is_about_all_samples(clue, failure))
     asserted = failure.find(r"^AssertionError.*", through=_ASSERTS_LENGTH)
     clue = failure.find(*_NO_SAMPLES) or next(loose, asserted) or _divided_by_length(failure)
     if clue is None:
@@ -88,6 +90,11 @@ def empty_dataset(failure: Failure) -> Finding | None:
             )
         ],
     )
+
+
+def _is_about_all_samples(clue: Clue, failure: Failure) -> bool:
+    """While one sample loads, "no image found" is about that one."""
+    return may_be_training(clue.message, failure) and not in_dataset(clue.message)
 
 
 def _divided_by_length(failure: Failure) -> Clue | None:

@@ -16,10 +16,13 @@ _NOT_THERE = (
     r"(?i)(?:(?:cannot|can't|could not|unable to) find|missing) (?:the )?(?:file|image|audio|video)\b",
     r"(?i)(?:file|image|path|\.\w{2,4}['\"]?) (?:does not exist|not found|doesn't exist|(?:is )?not exists?)",
     r"Error opening.{0,500}: System error",
+    r"(?i)\bno (?:such )?(?:image|mask|file)s? (?:or multiple \w+ )?found|\.\w{2,4}['\"]? is not a file",
+    r"Error loading audio file: failed to open file",
 )
 _ASSERTS_EXISTENCE = r" assert[ (]+(?:os\.path|osp)\.(?:exists|isfile)\("
 _NOT_A_SAMPLE = r"shared object file|dlopen|Could not find module|</torch_|valid file for|class folder"
 _OPENCV_GOT_NOTHING = r"!\s?_?(?:src|ssize|image|img|buf)\.empty\(\)|ssize\.(?:width|area\(\)) > 0"
+_READER_GOT_NOTHING = r"(?i)(?:fail(?:ed)? to|could not|cannot|unable to) (?:read|load) (?:the )?image\b"
 _OPENCV_WARNS = r"imread_?\('(?P<path>[^']{1,1000})'\): can't open/read file"
 _OPENCV_IN_WORKER = r"Caught error in DataLoader worker"  # its exception's name is `error`
 _SAMPLE_PATH = (
@@ -28,7 +31,7 @@ _SAMPLE_PATH = (
 )
 
 
-@rule("missing-sample", cues=("can't open/read file",))
+@rule("missing-sample", echo_of=("corrupt-sample",), cues=("can't open/read file",))
 def missing_sample(failure: Failure) -> Finding | None:
     """The dataset lists a file that is not there.
 
@@ -101,7 +104,7 @@ def _is_about_a_sample(clue: Clue) -> bool:
 
 
 def _read_nothing(failure: Failure) -> Clue | None:
-    patterns = [_OPENCV_GOT_NOTHING]
+    patterns = [_OPENCV_GOT_NOTHING, _READER_GOT_NOTHING]
     if failure.live or failure.mentions(r"imread"):
         patterns.append(r"'NoneType' (?:object|and)")
     clues = (clue for clue in failure.find_all(*patterns) if in_dataset(clue.message))

@@ -14,8 +14,9 @@ _VARIANTS = (
     Variant(
         patterns=(
             r"[Cc]aught collective operation timeout|ran for \d+ milliseconds before timing out",
-            r"gloo/transport[^\n]{0,200}(?:(?:Read|Write) timeout|timeout caused pair closure)",
+            r"gloo/transport[^\n]{0,200}(?:Read|Write) timeout|timeout caused pair closure",
             r"due to a collective timeout",
+            r"Detected mismatch between collectives on ranks|are waiting for remainder of ranks",
             r"Timed out waiting \d+ ?ms for \S+ operation",
             r"(?:failed to pass|timed out in) monitoredBarrier|successfully reached monitoredBarrier, but",
             r"Some NCCL operations have failed or timed out|NCCL communicator was aborted",
@@ -52,7 +53,7 @@ _VARIANTS = (
             r"wait timeout after \d+ms, keys",
             r"(?:RuntimeError|Dist\w{1,20}Error|got error): "
             r"(?:Socket Timeout|[Ww]ait timeout|connect\(\) timed out)",
-            r"RendezvousTimeoutError",
+            r"RendezvousTimeoutError|connection to the C10d store has failed",
         ),
         title="Not all ranks met in time",
         cause="Likely fewer ranks started than the world size says, one is still busy, or a machine "
@@ -69,6 +70,8 @@ _VARIANTS = (
         patterns=(
             r"gloo/transport[^\n]{0,200}Connection (?:closed|reset) by peer",
             r"remote process exited or there was a network",
+            r"(?:DistNetworkError|store->get\S+ got error): (?:Connection reset|[Ff]ailed to recv)",
+            r"RuntimeError: Connection closed by peer \[",
         ),
         title="Another rank went away during a collective call",
         cause="This rank only saw the connection close. The cause is in the rank that ended first.",

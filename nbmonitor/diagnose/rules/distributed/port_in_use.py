@@ -6,12 +6,13 @@ from nbmonitor.store.cards import Fix
 
 _TAKEN = (
     r"[Aa]ddress already in use|EADDRINUSE|Only one usage of each socket address|system error: 10048"
-    r"|\(errno: [49]8 |but another process is utilizing it"
+    r"|\(errno: [49]8 |but another process is utilizing it|port \d+ is already in use"
+    r"|server socket has failed to listen on any local network address"
 )
 # A web server fails with the same words, but not as a RuntimeError or from these places.
 _DISTRIBUTED = (
     r"torch/distributed|init_process_group|TCPStore|c10d|server socket has failed|RuntimeError: Address"
-    r"|launch distributed communication"
+    r"|launch distributed communication|DistNetworkError"
 )
 
 

@@ -19,7 +19,9 @@ _VARIANTS = (
             r"CUDA_ERROR_UNSUPPORTED_PTX_VERSION|Triton Error \[CUDA\]: device kernel image is invalid",
             r"unsatisfied condition: cuda>=|container was built for NVIDIA Driver.{0,100}UNAVAILABLE",
             r"Please update your GPU driver by downloading",
-            error_about(r"(?:cuda|nvidia|gpu) driver", r"too old|insufficient|outdated|out of date"),
+            error_about(
+                r"(?:cuda|nvidia|gpu) driver", r"too old|is older than|insufficient|outdated|out of date"
+            ),
             r"API call is not supported in the installed CUDA driver",
         ),
         title="The NVIDIA driver is too old for this build",

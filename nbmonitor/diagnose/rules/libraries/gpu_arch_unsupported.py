@@ -16,12 +16,17 @@ _FAILED = (
     r"(?i:cu(?:dnn|blas)_?status_?arch_?mismatch)|CUDA_ERROR_NO_BINARY_FOR_GPU",
     r"is not compatible with devices with SM <",
     r"cuda runtime error \((?:48|209)\)",
-    r"Unsupported gpu architecture '|invalid value for --gpu-architecture|Unknown CUDA arch \(",
+    r"Unsupported gpu architecture '|invalid value for --gpu-architecture|Un(?:known|supported) CUDA arch",
     r"Value 'sm_\w+' is not defined for option",
     r"PyTorch no longer supports this GPU",
+    r"Expected is_sm\d+ .{0,30}to be true|requires Ampere or a newer GPU",
+    r"'sm_\w+' is not a recognized processor",
+    r"cudaSuccess \(\d+ vs\. 0\) invalid device function",
     r"too old to be supported by the triton GPU compiler|only supports Ampere GPUs or newer",
     r"requires \.target sm_\d+ or higher|TensileLibrary.{0,100}for GPU arch",
-    error_about(r"(?:compute|cuda) capabilit", r"not supported|unsupported|only support|at least|too old"),
+    error_about(
+        r"(?:compute|cuda) capabilit", r"(?:not |un|only )support|at least|too old|or (?:higher|newer)"
+    ),
 )
 
 

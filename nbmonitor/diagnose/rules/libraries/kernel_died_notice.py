@@ -5,6 +5,7 @@ from nbmonitor.store.cards import Fix
 _NOTICES = (
     r"[Kk]ernel (?:for .{1,300}? )?appears to have died|DeadKernelError|Kernel died, restarting",
     r"The Kernel crashed while executing code|Your session crashed for an unknown reason",
+    r"The kernel (?:has )?died\b|Kernel died while waiting for|as kernel process died",
 )
 
 

@@ -26,6 +26,8 @@ _VARIANTS = (
             r"numpy\.[\w.]{1,40} (?:size changed, may indicate binary|has the wrong size)",
             r"compiled against (?i:API|ABI) version",
             r"numpy\._?core\.(?:multiarray|umath) failed to import",
+            r"expected np\.ndarray \(got numpy\.ndarray\)",
+            r"Could not infer dtype of numpy\.(?:float|int)(?:32|64)\b",
         ),
         title="A package was built for another version of NumPy",
         cause="Likely NumPy is installed, but in version 2, which torch before 2.3 and "
@@ -92,11 +94,21 @@ _VARIANTS = (
             r"CUDA version \(?[\d.]+\)? (?:mismatches|does not match) the version",
             r"ops were compiled and installed with a different version",
             r"xFormers can't load C\+\+/CUDA extensions",
+            r"MMCV==\S+ is used but incompatible|referenced unknown base type .(?:torch|c10)::",
         ),
         title="A compiled extension was built for another torch",
         cause="An extension works only with the versions of torch and CUDA that it was compiled for. Likely "
         "torch changed since, or a prebuilt wheel was made for another.",
         fixes=(_REBUILD, _TOGETHER),
+    ),
+    Variant(
+        patterns=(
+            r"implementation for device cuda\S* not found",
+            r"Error: (?:\w+ is not|Not) compiled with (?:GPU|CUDA) support",
+        ),
+        title="A compiled extension was built without CUDA",
+        cause="Likely its build found no CUDA toolkit or no GPU, and went on for the CPU alone.",
+        fixes=(Fix("Make sure that `nvcc` is there, and force CUDA.", "%env FORCE_CUDA=1"), _REBUILD),
     ),
     Variant(
         patterns=(
@@ -119,7 +131,9 @@ _VARIANTS = (
 
 
 @rule(
-    "library-abi-mismatch", explains=("native-crash",), cues=("undefined symbol", "' not found", "NumPy 1.x")
+    "library-abi-mismatch",
+    explains=("native-crash", "collate-type"),
+    cues=("undefined symbol", "' not found", "NumPy 1.x"),
 )
 def library_abi_mismatch(failure: Failure) -> Finding | None:
     """Two compiled packages were built for different versions of each other.

@@ -26,10 +26,10 @@ _PATTERNS = (
     r"|tried:(?![^\n]{0,3000}incompat)[^\n]{0,1000}\(no such file\))",
     r"Could not load dynamic library '(?P<library>[^']+)'",
     r"(?P<library>libcuda\.so) cannot found",
-    r"(?i:(?:could not|cannot|unable to|failed to) (?:load|find|(?:dl)?open)) "
-    r"(?:(?:this |shared )?library:? )?\W?(?:\S{0,300}/)?"
+    r"(?i:(?:could not|cannot|unable to|failed to) (?:load|find(?:/load)?|(?:dl)?open)) "
+    r"(?:(?:this |shared )?(?:library|object file):? )?\W?(?:\S{0,300}/)?"
     r"(?P<library>[\w.+-]{1,100}\.(?:so|dll|dylib)\b[.\d]{0,12}(?<!\.))",
-    r"(?P<library>\blib[\w+-]{1,60}\.so)[.\d]{0,12} not found|Could not load libtorchcodec",
+    r"(?P<library>\blib[\w+-]{1,60}\.so)[.\d]{0,12} (?:=> )?not found|Could not load libtorchcodec",
     r"(?i)(?:sndfile|shared) library not found|Cannot load \w+ shared library",
     r"third-party dynamic library \((?P<library>[\w.+-]+)\) that",
     r"\[WinError 126\]|cannot open shared object file|Error in dlopen",
@@ -38,9 +38,14 @@ _PATTERNS = (
     r"(?![^\n]{0,100}(?:symbol|version|ELF|TLS|too short|executable stack|map segment))",
     r"Error loading shared library (?P<library>[\w.+-]{1,100}): No such file",  # musl
     r"cannot proceed because (?P<library>[\w.+-]{1,100}) was not found",
+    r"LoadLibrary failed with error 126|dlopen\(\) failed to load a library",
+    r"Cannot load symbol cudnn\w+|Error: Could not find (?P<library>libcu\w+)",
     r"SUBLIBRARY_LOADING_FAILED|ld: cannot find -lcuda\b|Unable to find \w+ shared library",
 )
-_OPTIONAL = r"Could not (?:load dynamic|dlopen) library|dlerror:|Failed to load image Python extension"
+_OPTIONAL = (
+    r"Could not (?:load dynamic|dlopen) library|dlerror:|Failed to load image Python extension"
+    r"|in any environmental path"
+)
 _OF_TORCH = ("libcaffe2", "libtorch", "libc10", "libshm")
 _OF_THE_DRIVER = ("libcuda.so", "libnvidia-", "nvcuda")
 _OF_CUDA = ("libcu", "libnv", "libnccl", "libnpp", "cudnn", "cublas", "cudart", "nvrtc")

@@ -6,7 +6,9 @@ from nbmonitor.diagnose.rule import Finding, Role, rule
 from nbmonitor.diagnose.wording import clipped
 from nbmonitor.store.cards import Fix
 
-_BY_SHELL = r"(?: \((?i:core dumped)\)|: \d+\b|(?m:[ \t]*$)| +\S*python)"
+_BY_SHELL = (
+    r"(?: \((?i:core dumped)\)|: \d+\b|(?m:[ \t]*$)| +\S*python|[ \t]{3,40}\S|: \w+ (?:physical )?address)"
+)
 _STATUS = r"(?i:(?:exit|return) ?code|exit status|exited with code)[ :=]*"
 # For each signal: how it is reported, and what it means.
 _SIGNALS = {
@@ -34,12 +36,13 @@ _SIGNALS = {
     ),
     "SIGABRT": (
         r"double free or corruption|(?:free|malloc|realloc|munmap_chunk)\(\): (?:invalid|corrupted|double"
-        r"|unaligned|memory corruption|unsorted|smallbin)"
+        r"|unaligned|memory corruption|unsorted|smallbin|mismatching)"
         r"|corrupted (?:size vs\. prev_size|double-linked list)|stack smashing detected|OMP: Error #15"
         r"|pointer being freed was not allocated|terminate called (?:after throwing|without an active)"
         rf"|\bSIGABRT\b|Aborted \(core dumped\)|Abort trap: 6|Python error: Aborted|zsh: abort\b"
         rf"|{_STATUS}(?:134|-6|-1073740(?:791|940)|3221226(?:505|356))\b"
-        r"|(?i:0xC0000(?:409|374|0FD))|Windows fatal exception: stack overflow",
+        r"|(?i:0xC0000(?:409|374|0FD))|Windows fatal exception: stack overflow"
+        r"|libc\+\+abi\S* terminating|已放弃 ?\(核心已转储",
         "Compiled code found its own state broken and stopped the process. The "
         "lines just before may say why.",
     ),

@@ -11,14 +11,15 @@ _ANY_DEVICE = Fix(
     "To run on whatever is there, choose the device once, and write `.to(device)` for each `.cuda()`.",
     'device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"',
 )
-_GPU = r"(?:NVIDIA |CUDA )?(?:GPUs?|CUDA)(?: devices?)?"
+_GPU = r"(?:NVIDIA |CUDA )?(?:GPUs?|CUDA)(?: devices?| support)?"
 _NO_GPU_IN_OWN_WORDS = (
     rf"\b{_GPU} (?:is |are |was )?(?:(?:required|requested),? but (?:is )?)?(?:not |un|none (?:is|are) )"
     r"(?:available|detected)|\bGPUs? (?:device )?not found",
     rf"\bno (?:available|usable) {_GPU}|\bno {_GPU} (?:is |are |was |were )?(?:found|available|detected)",
-    r"\b(?:requires|needs?|has no|(?:not|unable to) find) (?:an? |any )?"
+    r"\b(?:requires|needs?|has no|there is no|(?:cannot|not|unable to) find) (?:an? |any )?"
     r"(?:(?:NVIDIA |CUDA )?GPUs?|CUDA devices?)\b(?! (?:with|of|tensor|id))",
     r"only (?:be used|works|runs) on (?:CUDA|NVIDIA GPU)|CPU training is not (?:allowed|supported)",
+    r"\bGPU is (?:required|needed)\b",
 )
 _VARIANTS = (
     Variant(
@@ -26,7 +27,7 @@ _VARIANTS = (
             r"(?i:torch (?:is |was )?not compiled with CUDA)",
             r"Could not run 'aten::empty[\w.]{0,20}' with arguments from the 'CUDA' backend",
             r"module 'torch\._C' has no attribute '_cuda_",
-            r"Cannot initialize CUDA without ATen_cuda library",
+            r"without ATen_cuda library|Pinned memory requires CUDA",
             r"PyTorch is not linked with support for cuda devices",
             r"type torch\.cuda\.\w+ not available",
         ),
@@ -57,6 +58,7 @@ _VARIANTS = (
             r"invalid device ordinal",
             r"AssertionError: Invalid device id",
             r"device >= 0 && device < num_gpus",
+            r"But your machine only has: \[\d",
         ),
         title="The code asks for a GPU number that does not exist",
         cause="torch numbers the visible GPUs from 0, whatever `CUDA_VISIBLE_DEVICES` calls them.",
@@ -65,6 +67,23 @@ _VARIANTS = (
                 "Use a number below this count, and start no more ranks than it.", "torch.cuda.device_count()"
             ),
         ),
+    ),
+    Variant(
+        patterns=(r"Duplicate GPU detected ?: rank",),
+        title="Two ranks were given the same GPU",
+        cause="Either more ranks started than this machine has GPUs, or no rank chose its own.",
+        fixes=(
+            Fix(
+                "Start at most one rank for each GPU, and let each choose its own before any collective.",
+                'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
+            ),
+        ),
+    ),
+    Variant(
+        patterns=(r"CUDA-capable device\S* (?:is/)?are busy or unavailable",),
+        title="The GPU is there, but this process may not use it",
+        cause="Likely it is in exclusive mode and another process has it, or the driver is in a bad state.",
+        fixes=(Fix("Look at its compute mode and at the processes on it.", "!nvidia-smi"),),
     ),
     Variant(
         patterns=(r"not linked with support for mps devices|The MPS backend is supported on Mac",),
@@ -102,6 +121,7 @@ _VARIANTS = (
             r"couldn't communicate with the NVIDIA driver",
             r"Torch is not able to use GPU",
             r"0 active drivers",
+            r"Failed to initialize NVML: Unknown Error|could not select device driver .{0,40}\[\[gpu",
             r"cudaGetDeviceCount\(\) returned|is_available\(\) should be True but is False",
             r"Torch not compiled with (?:XPU|MPS) enabled",
             r"cuda runtime error \((?:38|100)\)|CUDA_ERROR_NO_DEVICE|cudaErrorNoDevice|hipErrorNoDevice",

@@ -14,10 +14,13 @@ _CERTAIN = (
     r"(?:CUDA|HIP|XPU|MPS backend) out of memory",
     r"(?i:cuda|hip)(?: runtime)? (?:error|failure)[^\n]{0,12}out of memory|error=2 : out of memory",
     r"CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory",
-    error_about(r"cuda|\b(?:gpu|vram|hbm)", r"out.of.memory"),
+    error_about(r"cuda|\b(?:gpu|vram|hbm)", r"out.of.memory|\bOOM\b", never=r"\bcpu\b.{0,30}\bOOM|killer"),
+    error_about(r"(?:not enough|insufficient|ran out of) (?:free )?(?:(?:gpu|cuda|video) memory|vram)"),
     r"torch\.OutOfMemoryError: \w|Tried to allocate [\d.]{1,12} [KMG]iB \(GPU",
     r"OOM when allocating tensor|RESOURCE_EXHAUSTED: Out of memory|Out of memory error on GPU",
     r"cuda runtime error \(2\)",
+    r"out of memory\. Tried to allocate \d|RESOURCE_EXHAUSTED: Error allocating device buffer",
+    r"enough GPU RAM to fit the|No available memory for the cache blocks",
     r"is reserved by PyTorch but unallocated|reserved in total by PyTorch|cuda\.OutOfMemoryError: \w",
     r"\[(?:CUDA|HIP)\]: out of memory|cudaSuccess \(2 vs\. 0\) out of memory",
     r"out of memory (?:trying )?to allocate \d",
@@ -27,6 +30,7 @@ _CERTAIN = (
 _LIKELY = (
     r"CU(?:BLAS|DNN|FFT|SOLVER)_(?:STATUS_)?ALLOC_FAILED|CUDA allocation failed",
     r"Unable to find a valid cuDNN algorithm|No executable batch size found",
+    r"Dst tensor is not initialized|cudaMalloc failed",
     r"ResourceExhaustedError: .{0,200}failed to allocate|NVML_SUCCESS == .{0,100}CUDACachingAllocator",
 )
 _AMOUNT = r"(?<![\d.])(\d+(?:\.\d+)? ?(?:bytes|[KMGT]i?B))"

@@ -17,6 +17,7 @@ _REFUSED = (
     r"\(-4:Insufficient memory\)|ArrowMemoryError|C error: out of memory",
     r"posix_memalign\([^\n]{0,60}== 0\. 12 vs 0|\[WinError (?:8|14|1450)\]",
     r"cv::OutOfMemoryError|memory allocation of \d+ bytes failed",
+    r"Could not allocate bytes object|RuntimeError: not enough memory",
     r"OpenBLAS.{0,20}Memory allocation \w* ?failed",
 )
 _KILLED_FOR_MEMORY = (
@@ -24,12 +25,14 @@ _KILLED_FOR_MEMORY = (
     r"[Oo]ut of memory: Kill(?:ed)? process|invoked oom-killer|\bOOMKilled\b(?!\W+false)",
     r"killed due to the node running low on memory|crashed after using all available RAM",
     r"tried to allocate more memory than is available",
-    r"(?i:killed by (?:the )?OOM)|TERM_MEMLIMIT|RayOutOfMemoryError",
+    r"(?i:killed by (?:the )?OOM)|TERM_MEMLIMIT|State: OUT_OF_MEMORY|RayOutOfMemoryError",
 )
 _KILLED = (
     r"(?m:(?:^`?|\] |\d +|zsh: )[Kk]illed(?:: 9)?(?:`?[ \t]*$| +\S*(?:python|torchrun)))",
-    r"(?:exit ?code|return code|exit status)[ :=]*(?:137|-9)\b",
-    r"(?:terminated with signal|died with <Signals\.|Signal 9 \() ?SIGKILL",
+    r"line \d+: \d+ Killed\b",
+    r"(?:exit ?code|return code|exit status|exited with code)[ :=]*(?:137|-9)\b",
+    r"(?:terminated (?:with|by) signal|died with <Signals\.|Signal 9 \() ?SIGKILL",
+    r"(?:exited on|terminated by) signal 9\b|exit codes of the workers are \{SIGKILL",
     r"(?m:^(?:已杀死|Getötet|Processus arrêté)$)",
 )
 _BEYOND_ANY_MACHINE = 1 << 40  # bytes

@@ -40,7 +40,10 @@ _VARIANTS = (
         ),
     ),
     Variant(
-        patterns=(r"_amp_foreach_non_finite_check_and_unscale\w{0,9}\W{1,9}not implemented for 'BFloat16'",),
+        patterns=(
+            r"_amp_foreach_non_finite_check_and_unscale\w{0,9}\W{1,9}not implemented for 'BFloat16'",
+            r"is in bfloat16 precision but you want to use float16",
+        ),
         title="A gradient scaler was used with bfloat16 weights",
         cause="bfloat16 has the range of float32, so it needs no scaling, and the "
         "scaler does not support it.",
@@ -101,7 +104,7 @@ _VARIANTS = (
         ),
     ),
     Variant(
-        patterns=(r"value cannot be converted to type (?:at::|c10::)?Half without overflow",),
+        patterns=(r"value cannot be converted to type (?:at::|c10::)?(?:Half|float16) without overflow",),
         title="A constant is too large for float16",
         cause="float16 ends at 65,504. Likely a mask is filled with a value such as -1e9.",
         fixes=(Fix("Use the dtype's own limit.", "x.masked_fill(mask, torch.finfo(x.dtype).min)"),),
@@ -122,7 +125,10 @@ _VARIANTS = (
         ),
     ),
     Variant(
-        patterns=(r"Current CUDA Device does not support bfloat16|Your setup doesn't support bf16",),
+        patterns=(
+            r"Current CUDA Device does not support bfloat16|Your setup doesn't support bf16",
+            r"bf16 mixed precision requires PyTorch",
+        ),
         title="This GPU has no bfloat16",
         cause="NVIDIA GPUs have it from Ampere (A100, RTX 30) on.",
         fixes=(Fix("Use float16, with a `GradScaler`.", 'torch.autocast("cuda", dtype=torch.float16)'),),

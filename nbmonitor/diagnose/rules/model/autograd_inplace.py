@@ -33,7 +33,7 @@ _VARIANTS = (
     ),
     Variant(
         patterns=(
-            r"needed for gradient computation has been modified",
+            r"needed for gradient computation has been modified|one of the variables needed for gradient",
             r"is at version \d+; expected version \d+|Error: .{0,200}modified by an in-?place operation",
             r"is a view and (?:is being|its base or another view of its base has been) modified inplace",
             r"view was created in no_grad mode and is being modified inplace",
@@ -45,7 +45,7 @@ _VARIANTS = (
     ),
     Variant(
         patterns=(
-            r"leaf Variable that requires grad (?:is being|has been) used in an in-place operation",
+            r"leaf Variable that requires grad (?:is being|has been) used in an in-?place operation",
             r"leaf variable has been moved into the graph interior",
         ),
         title="A parameter was changed in place while autograd was recording",

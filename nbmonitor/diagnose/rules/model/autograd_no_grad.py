@@ -8,7 +8,21 @@ from nbmonitor.diagnose.probes.layers import parameters
 from nbmonitor.diagnose.probes.tensors import requires_grad
 from nbmonitor.diagnose.rule import Finding, rule
 from nbmonitor.diagnose.variables import frames_inward_out, is_a
+from nbmonitor.diagnose.variants import Variant, first_variant
 from nbmonitor.store.cards import Fix
+
+_UNUSED = Variant(
+    patterns=(r"differentiated Tensors? (?:at index \d+ )?appears to not have been used in the graph",),
+    title="The output does not depend on a tensor that you differentiate by",
+    cause="Likely that tensor is a slice or a copy, made after the forward pass, of the one that was used.",
+    fixes=(
+        Fix("Differentiate by the very tensor that went into the model, and slice the gradient instead."),
+        Fix(
+            "If it is unused on purpose, accept `None` for it.",
+            "torch.autograd.grad(y, x, allow_unused=True)",
+        ),
+    ),
+)
 
 
 @rule("autograd-no-grad", cues=("does not require grad",))
@@ -35,7 +49,7 @@ def autograd_no_grad(failure: Failure) -> Finding | None:
         r"Inference tensors cannot be saved for backward",
     )
     if clue is None:
-        return None
+        return first_variant(failure, [_UNUSED])
     # Read here and not in a probe, as the switch belongs to the thread.
     switched_off = failure.live and "torch" in sys.modules and not sys.modules["torch"].is_grad_enabled()
     frozen = failure.probe(_frozen_models, clue.message, failure.scene.namespace)

@@ -75,13 +75,13 @@ _VARIANTS = (
             r"indices should be either on cpu or on the same device",
             r"(?:hidden|parameter) tensors are not at the same device",
             r"Tensor for (?:argument #\d+ )?'\w+' is on CPU",
-            r"arguments are located on different GPUs",
+            r"arguments are located on different GPUs|THCTensor_\(checkGPU\)",
             r"Placeholder storage has not been allocated on MPS device",
             r"to have the same device (?:as tensor for argument|type, but got)",
             r"Tensors of the same index must be on the same device",
             error_about(
                 r"(?:to|must|should) (?:all )?be (?:on|at|in) "
-                r"(?:(?:the )?(?:same|current) (?:device|GPU)|devices?\b|cuda|cpu|gpu)"
+                r"(?:(?:the )?(?:same|current) (?:device|GPU)|devices?\b|(?:the |a )?(?:cuda|cpu|gpu))"
                 r"|(?:tensor|cuda|cpu).{0,200}different (?:devices?|GPUs)|different devices? in metric"
                 r"|different (?:devices?|GPUs).{0,100}(?:cuda|cpu)|on different GPUs"
                 r"|(?:not on|not at|have|expected) (?:the )?same device|device mismatch",
@@ -93,6 +93,12 @@ _VARIANTS = (
             r"No backend type associated with device type cpu|Cannot generate a \w+ tensor from a generator",
             r"is on (?i:cpu|cuda|mps)\S{0,3} but expected on|Tensors must be CUDA and dense",
             r"state_steps should not be CUDA tensors",
+            r"Mismatched Tensor types in NNPack|constructor expects device type: \w+ but device type",
+            r"module must be on the same type of devices",
+            r"but got device_ids .{0,80}module parameters \{device",
+            r"tensors need to be on the same GPU|precision on a different device than the one you",
+            r"expected TensorOptions\(.{0,40}device=(?P<kind>cpu|cuda)"
+            r".{0,200}\(got .{0,60}device=(?!(?P=kind))",
             r"Pointer argument .{0,40}\(cpu tensor\?\)",
             r"(?:invalid|expected) (?:gradient at index \d+ - expected )?device \S+ but got (?:cpu|cuda)",
             rf"Expected object of type Variable\[(?:{_ON_GPU}\].{{0,30}}\[{_ON_CPU}"

@@ -7,7 +7,7 @@ from nbmonitor.store.cards import Fix
 _ASSERTION = (
     r"(?:thread: \[[\d, ]+\]|\.cuh?:\d+:.{0,200}?) Assertion [`'\"]?(?P<check>[^\n]{1,300}?)[`'\"]? failed"
 )
-_TRIGGERED = r"(?i)device-? side assert triggered|runtime error \((?:59|710)\)|cuda_?Error_?Assert"
+_TRIGGERED = r"(?i)device-? side assert(?:ion)? triggered|runtime error \((?:59|710)\)|cuda_?Error_?Assert"
 _KNOWN_CHECK = r"Assertion \W?(?P<check>srcIndex < srcSelectDimSize|index >= -sizes|(?:idx_dim|input_val) >=)"
 _THREAD = r"\.cuh?\W\d+\W.{0,200}?block\W ?\[[\d, ]+\]\W ?thread\W"  # where the rest was cut or translated
 # By words of the check that failed.

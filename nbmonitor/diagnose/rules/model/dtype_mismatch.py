@@ -14,7 +14,7 @@ _TYPE = r"[\w.:]*\w(?: (?:int|char))?"
 _OF_TENSORS = r"dtype|scalar.?type|(?:float|double|long|half) tensor"
 _A_DTYPE = (
     r"(?-i:\b(?:Half|Float|Double|Long|Byte|Bool|Int|Char|double|float|long)(?:Tensor)?\b)"
-    r"|(?:float|int)(?:8|16|32|64)"
+    r"|(?:float|int)(?:8|16|32|64)|unsigned char|floating point"
 )
 _DISAGREEMENT = r"expect|must|should|match|but got|unsupported|not supported|only support"
 _CAST = Fix("Cast the input to the dtype of the weights.", "x = x.to(next(model.parameters()).dtype)")
@@ -68,6 +68,7 @@ _VARIANTS = (
             r"not implemented for '(?:torch\.)?(?:Long|Int|Byte|Bool|Short|Char|UInt)\w*'",
             r"Input dtype must be either a floating point",
             r"Can only calculate the mean of floating types",
+            r"Expected a floating point or complex tensor as input",
             r"[Oo]nly Tensors of floating point (?:and complex )?dtype can require gradients",
         ),
         title="This operation needs floating-point numbers",
@@ -125,10 +126,21 @@ _VARIANTS = (
                 kind="(?:Type|Value|Assertion)Error",
                 never=r"argument|cannot assign|string",  # a wrong call, which names the types that would do
             ),
-            error_about(r"\bdtypes?\b", r"\bsame\b|match|expect.{0,100}\bgot\b", kind="RuntimeError"),
+            error_about(
+                r"\bdtypes?\b|scalar type", r"\bsame\b|match|expect.{0,100}\bgot\b", kind="RuntimeError"
+            ),
             r"result type \w+ can't be cast to the desired output type|assign a gradient with dtype",
             r"not implemented for '(?:Float|Double|Complex\w+)'|Got unsupported ScalarType",
             r"operator, with (?:a|two) bool tensors? is not supported",
+            r"only bool and floating types of \w+ are supported|dets should have the same type as scores",
+            r"can't convert np\.ndarray of type numpy\.u?int",
+            r"std evaluated to zero after conversion to torch\.",
+            r"`target`.{0,20} to be an (?:int or long|integer) tensor|labels must of int64 type",
+            r"BFloat16 is not supported on MPS",
+            r"to the MPS backend but it does not have support for that dtype",
+            r"Promotion for \w+.{0,40} Types is not supported",
+            r"Op has type \w+ that does not match type|conversion requested dtype \w+ for Tensor with dtype",
+            r"was expected to be a \w+ tensor but is a \w+ tensor",
         ),
         loose=True,
         title="A tensor has the wrong dtype for this operation",

@@ -47,8 +47,10 @@ _VARIANTS = (
             r"Class values must be (?:smaller than num_classes|non-negative)",
             r"highest label in `?target`? should be smaller|more unique values in `?target`? than",
             r"following values in `?target`?: .{0,300}but expected only|argument \d: target out of range",
+            r"Unexpected labels were found in the training",
+            r"Error: .{0,80}\b[Ll]abels? (?:must|should) be in (?:the )?range",
             error_about(
-                r"\b(?:labels?|targets?|class ind\w+)\b",
+                r"\b(?:labels?|targets?|class[ _](?:ids?|ind\w+))\b",
                 r"\bn(?:um)?_classes|number of classes",
                 r"range|bounds|exceed|(?:greater|larger|smaller|less) than",
                 never=r"shape|dimension|argument",
@@ -70,6 +72,13 @@ _VARIANTS = (
         ),
     ),
     _LOOKUP,
+    Variant(
+        patterns=(r"index -?\d+ is out of bounds for dimension|Invalid index in (?:gather|scatter)",),
+        through=r"(?:gather|scatter_?|one_hot)\(.*(?:target|label)|(?:target|label).*\.(?:gather|scatter_?)\(",
+        title="A label has no matching model output",
+        cause=_CAUSE,
+        fixes=_FIXES,
+    ),
 )
 
 

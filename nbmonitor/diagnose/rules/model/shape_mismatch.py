@@ -1,6 +1,7 @@
 import math
 from dataclasses import replace
 
+from nbmonitor.diagnose.clues import Clue
 from nbmonitor.diagnose.failure import Failure
 from nbmonitor.diagnose.probes.layers import Layer, failing_layer
 from nbmonitor.diagnose.rule import Finding, Role, rule
@@ -11,9 +12,10 @@ from nbmonitor.store.cards import Fix
 
 _NOT_A_SHAPE = (
     r"state_dict|dtype|scalar type|device|storage|stride|world.size|must be (?:tuple|int|Tensor)"
-    r"|reduction dim"
+    r"|reduction dim|be between|must be (?:None|positive)|be defined|was deprecated"
     r"|Expected (?:parameter|value argument) "  # of a distribution, whose values are wrong
 )
+_IN_A_MODEL = r":\w*forward |torch/nn/|/torchmetrics/"
 _ANY_TITLE = "A tensor has the wrong shape for this operation"
 _ANY_CAUSE = "The message gives the sizes that clash. The mistake is likely earlier, where one was made."
 _DEBUG = Fix("Open the debugger at the failure, and follow each tensor's `.shape` back up.", "%debug")
@@ -27,7 +29,7 @@ def _by_vocabulary(kind: str, *topics: str, through: str | None = None) -> Varia
     )
     disagreement = (
         r"expect|match|must (?:be|have)|should (?:be|have)|but got|inconsistent|not equal|divisible"
-        r"|wrong|incorrect|not correct|incompatible"
+        r"|wrong|incorrect|not correct|incompatible|different (?:shape|size)|needs \d-?D"
         r"|can ?not (?:be smaller|reshape)|don't multiply|too (?:many|few|small)"
         r"|supposed to|only supports?|not supported for|invalid computed|not (?:be )?broadcast"
     )
@@ -222,6 +224,22 @@ _VARIANTS = (
             r"Error when checking (?:model )?(?:input|target): expected|is incompatible with (?:the )?layer",
             r"too many indices for tensor of dimension|number of sizes provided \(\d+\) must be",
             r"Error while processing \w+-reduction pattern",
+            r"a and b must have same reduction dim",
+            r"Size mismatch between tensors|indexing tensors could not be broad",
+            r"(?:feature|batch) number of src and tgt must be equal|maximum size for tensor at dimension \d",
+            r"specified as -?\d but tensor has no dimensions",
+            r"zero-dimensional tensor .{0,20}cannot be concatenated",
+            r"length \(\d+\) exceeds dimension size|create tensor with negative dimension",
+            r"must have the same number of spatial dimensions|Got \dD input, but \w+ mode needs",
+            r"Image features and image tokens do not match|channel dimension of the pixel values match",
+            r"Input (?:image )?\w+ \([\d*x]+\) doesn't match model|input_lengths to have value at most",
+            r"THIndexTensor_\(size\)\(target, 0\) == batch_size",
+            # TensorFlow and Keras
+            r"Incompatible shapes: \[|Shapes \(.{0,80}\) and \(.{0,80}\) (?:are incompatible|must have)",
+            r"Dimensions must be equal, but|Shape must be rank \d but is rank|Matrix size-incompatible",
+            r"Input to reshape is a tensor with \d|Cannot feed value of shape|Negative dimension size caused",
+            r"`?logits`? and `?labels`? must (?:have the|be) (?:same|broadcastable)",
+            r"ConcatOp : Dimension|layer requires inputs with matching shapes",
         ),
         title=_ANY_TITLE,
         cause=_ANY_CAUSE,
@@ -230,14 +248,15 @@ _VARIANTS = (
     _by_vocabulary("RuntimeError", r"tensor|dim|shape|input|target|operand|matri|column|channel|\d-?D\b"),
     _by_vocabulary(r"(?:Value|Assertion|Index)Error", r"torch\.Size|tensor\b"),
     Variant(
-        patterns=(r"^AssertionError:?$",),
-        through=r":\w*forward assert\b.*(?:\.size\(|\.shape\b|\.dim\(\)|\.ndim\b).*==",
+        patterns=(r"^(?P<bare>AssertionError):?$",),
+        through=r" assert\b(?=.*==).*\.(?:size\(|shape\b|dim\(\)|ndim\b|nelement\(|numel\()",
         title="The model's own check of a shape failed",
         cause="The `assert` in the traceback says which size it expects.",
         fixes=(_DEBUG,),
     ),
     _by_vocabulary(
-        r"(?:Runtime|Value|Assertion|Index|NotImplemented|Einops)Error", through=r":forward |torch/nn/"
+        r"(?:Runtime|Value|Assertion|Index|NotImplemented|Einops)Error",
+        through=_IN_A_MODEL,
     ),
     Variant(
         patterns=(
@@ -268,13 +287,17 @@ def shape_mismatch(failure: Failure) -> Finding | None:
     A shape error while samples load is `sample-error` or `collate-size`, and one in a checkpoint is
     `checkpoint-keys`.
     """
-    finding = first_variant(failure, _VARIANTS, unless=lambda clue: clue.message.in_loader)
+    finding = first_variant(failure, _VARIANTS, unless=_is_outside_the_model)
     if finding is None:
         return None
     message = finding.clue.message
     layer = failure.probe(failing_layer, message, failure.scene.namespace)
     finding = replace(finding, evidence=layer_evidence(failure, message, layer))
     return _with_number_to_change(finding, layer) if layer else finding
+
+
+def _is_outside_the_model(clue: Clue) -> bool:
+    return clue.message.in_loader or bool(clue["bare"] and not clue.message.passes_through(_IN_A_MODEL))
 
 
 def _with_number_to_change(finding: Finding, layer: Layer) -> Finding:

@@ -7,25 +7,28 @@ from nbmonitor.diagnose.vocabulary import error_about
 from nbmonitor.store.cards import Fix
 
 _IN_TORCH_LOAD = r"torch/serialization\.py:\w*(?:load|__init__|_is_zipfile)|torch\.load\("
+_IN_KERAS_LOAD = r"\bload_(?:weights|model)\b"
 _FIRST_BYTE = r"invalid load key, '(?P<byte>.{1,5}?)'|Unsupported operand (?P<code>\d{1,3})"
 _ANYWHERE = (
     r"PytorchStreamReader failed|failed finding central directory",
     r"unexpected EOF[.,].{0,60}The file might be corrupted|unexpected EOF, expected \d+ more bytes",
     r"storage has wrong (?:byte )?size",
     r"Invalid magic number; corrupt",
-    r"Error while deserializing header|SafetensorError: (?:Header|Metadata|InvalidHeader)\w+",
+    r"Error while deserializing(?: header|: incomplete metadata)",
+    r"SafetensorError: (?:Header|Metadata|InvalidHeader)\w+",
     r"Unable to load weights from (?:pytorch )?checkpoint",
     r"is a zip archive \(did you mean to use torch\.jit\.load",
     r"Expected hasRecord\(\"version\"\)",
     r"You seem to have cloned a repository without having git-lfs",
     r"inline_container\.cc:\d+\] \. (?:file not found|file in archive is not in a subdirectory)",
     r"Only one file\(not dir\) is allowed in the zipfile",
+    r"not an sstable \(bad magic number\)",
     r"invalid literal for int\(\) with base 8: '[^']{0,20}q\\x0",  # tarfile, given a pickle
     r"invalid hash value \(expected|downloaded but the SHA256 checksum does",
     error_about(
         r"checkpoint|safetensors|(?:model|weights?) file|\.(?:pth?|ckpt)\b",
         r"\b(?:is|(?:may|might|could|to) be|been) (?:corrupt|damaged|truncated)"
-        r"|corrupt(?:ed)? or|Consistency check failed",
+        r"|corrupt(?:ed)? or|Consistency check failed|file is empty|not a zip file",
     ),
 )
 # pickle fails like this on any file, so these count only inside `torch.load`.
@@ -36,6 +39,7 @@ _WHILE_LOADING = (
     r"Invalid magic number|Memo value not found|unsupported pickle protocol: \d\d",
     r"filename 'storages' not found|^tarfile\.\w+Error|BadZipFile",
     r"persistent id instruction was encountered|pop from empty list|read\(\): fd \d+ failed with Success",
+    r"invalid header or archive is corrupted|STACK_GLOBAL requires str|unpack requires a buffer of",
 )
 # A float, and those of newer pickle protocols: the file is sound, and only `weights_only` refuses them.
 _SOUND_OPCODES = (71, *range(128, 153))
@@ -56,6 +60,7 @@ def checkpoint_corrupt(failure: Failure) -> Finding | None:
     clue = next(filter(_is_about_a_checkpoint, clues), None) or failure.find(
         *_WHILE_LOADING, through=_IN_TORCH_LOAD
     )
+    clue = clue or failure.find(r"truncated file: eof|file signature not found", through=_IN_KERAS_LOAD)
     if clue is None or clue.message.in_loader:
         return None
     path = failure.probe(path_in_use, failure.error, clue.message)

@@ -9,6 +9,7 @@ from nbmonitor.store.cards import Fix
 
 _KEYS = r"key\(s\) in state_dict:\s*(?P<keys>(?:[\"'][^\"']+[\"'][,\s]*)*)"
 _RESIZED = r"size mismatch for (?P<key>[\w.]+): copying a param"
+_A_CHECKPOINT = r"(?:(?:load_state_dict|torch\.load)\(.{0,200}|checkpoint|ckpt|state_dict)"
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net", "module", "params", "params_ema", "ema")
 _WRAPPERS = {"module.": "`DataParallel` or `DistributedDataParallel`", "_orig_mod.": "`torch.compile`"}
 _NOT_STRICT = "Avoid `strict=False`: it leaves every unmatched layer at its random start, silently."
@@ -27,11 +28,14 @@ def checkpoint_keys(failure: Failure) -> Finding | None:
     resized = failure.find(_RESIZED)
     other = failure.find(
         r"Error\(s\) in loading state[_ ]dict|the shape in current model is torch\.Size",
-        r"(?i:unexpected|missing) key(?:s|\(s\))? (?:\S+ )?in state[_ ]dict",
+        r"(?i:unexpected|missing) key(?:s|\(s\))? (?:\S+ )?in (?:state[_ ]dict|checkpoint)",
         r"size mismatch for [\w.]{1,200}\.(?:weight|bias)\b",
         r"Cannot load .{0,300}because (?:the following keys are missing|\S+ expected shape)",
         r"While copying the parameter named|Key \S{1,300} not found in checkpoint",
         r"Assign requires shapes of both tensors to match",
+        r"copying a param with shape torch\.Size|Size mismatch between saved torch\.Size",
+        r"please ensure that the architectures match|weights were not initialized from checkpoint: ",
+        r"weight file containing \d+ layers into a model|Layer count mismatch when loading weights",
         r"Missing key in checkpoint state_dict|You set `?ignore_mismatched_sizes`? to",
         r"Trying to set a tensor of shape .{0,200}\(which has shape",
         r"loaded state dict (?:contains a parameter group that doesn't match"
@@ -63,11 +67,11 @@ def checkpoint_keys(failure: Failure) -> Finding | None:
 
 
 def _missing_entry(failure: Failure) -> Finding | None:
-    clue = failure.find(r"^KeyError: '(?P<entry>\w{1,60})'")
+    clue = failure.find(r"^KeyError: '(?P<entry>[\w.]{1,200})'")
     if clue is None or not clue.message.frames:
         return None
     entry = clue["entry"]
-    if not re.search(rf"load_state_dict\(.{{0,200}}\[['\"]{entry}['\"]\]", clue.message.frames[-1].source):
+    if not re.search(rf"{_A_CHECKPOINT}\[['\"]{re.escape(entry)}['\"]\]", clue.message.frames[-1].source):
         return None
     return Finding(
         clue=clue,

@@ -19,6 +19,7 @@ def checkpoint_weights_only(failure: Failure) -> Finding | None:
         r"Unsupported (?:global:|class(?= \w+\.\w)) (?:GLOBAL )?(?P<name>[\w.]+)",
         r"WeightsUnpickler error: \S",
         r"Weights only load failed|Can only build Tensor, ",
+        r"In PyTorch 2\.6, we changed the default value of the|to allowlist this global",
         r"(?P<name>(?<![\w.])[\w.]{1,200}) was not an allowed global by default",
         r"Cannot use `*weights_only=True`* with (?:files saved in|TorchScript)",
     )

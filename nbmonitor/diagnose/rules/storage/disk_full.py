@@ -7,10 +7,10 @@ from nbmonitor.diagnose.rules.storage.evidence import failed_path, file_evidence
 from nbmonitor.store.cards import Fix
 
 _CERTAIN = (
-    r"No space left on device",
+    r"[Nn]o space left on (?:the )?(?:device|disk)",
     r"Dis[kc] quota exceeded",
     r"not enough space on the disk|\[WinError 112\]|\[Errno (?:28|122)\]|kind: StorageFull",
-    r"(?:Not enough|Insufficient) (?:free )?disk space",
+    r"(?:Not enough|Insufficient) (?:free )?(?:disk space|space on (?:the )?(?:device|disk))",
     r"database or disk is full",
     r"磁盘空间不足|设备上没有空间",
 )
@@ -76,6 +76,6 @@ def disk_full(failure: Failure) -> Finding | None:
 def _is_about_a_disk(clue: Clue) -> bool:
     """Shared memory, semaphores and file watches run out with the same words."""
     return not (
-        re.search(r"</torch_|/dev/shm|shared memory|inotify|\bshm", clue.quote)
+        re.search(r"</torch_|/dev/shm|shared memory|inotify|\bshm|/psm_", clue.quote)
         or clue.message.passes_through(r"multiprocessing/(?:synchronize|heap|shared_memory)|inotify")
     )

@@ -23,7 +23,7 @@ _IO_ERRORS = (
     r"\[Errno (?:6|112|70)\] (?:Device not configured|No such device or address|Host is down"
     r"|Communication error)",
     r"\[Errno (?:103|107|110|121|74)\] [\w /]+: '",  # a network's error, on a file
-    r"\[WinError (?:23|59|64|1117|1392|433)\]",
+    r"\[WinError (?:21|23|59|64|433|483|1117|1392)\]",
     r"\[Errno 5\]",
 )
 # A closed terminal, a socket and a serial port fail with the same words as a disk.

@@ -13,11 +13,14 @@ from nbmonitor.store.loading import Loading
 _NO_ROOM = (
     r"unable to (?:write to|resize|allocate shared memory ?\(shm\) for) file </?torch_",
     r"[</]torch_\d\w{1,60}[^\n]{0,40}No space left",
-    r"No space left on device[^\n]{0,20}/dev/shm|/dev/shm[^\n]{0,200}No space left on device",
+    r"No space left on device[^\n]{0,20}/(?:dev/shm|psm_)|/dev/shm[^\n]{0,200}No space left on device",
     r"(?:Error while creating shared memory segment|failed to extend) /dev/shm",
     r"NCCL WARN Call to posix_fallocate failed",
 )
-_HINT = r"caused by insufficient shared memory|workers are out of shared memory"
+_HINT = (
+    r"caused by insufficient shared memory|workers are out of shared memory"
+    r"|(?:Not enough|Insufficient) shared memory.{0,40}shm"
+)
 _ON_WINDOWS = r"Couldn.t (?:open shared (?:file mapping|event)|map view of shared file)"
 _SHARING = r"multiprocessing/(?:synchronize|heap|shared_memory|reductions)\.py"
 
