@@ -25,7 +25,7 @@ def tiny_mlp_with_loader() -> Workload:
 
 
 def convolutional_net() -> Workload:
-    layers = [nn.Conv2d(3, 32, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.Flatten()]
+    layers = [nn.Conv2d(3, 40, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(40, 64, 3), nn.ReLU(), nn.Flatten()]
     data = TensorDataset(torch.randn(1600, 3, 32, 32), torch.randint(10, (1600,)))
     return nn.Sequential(*layers, nn.Linear(64 * 13 * 13, 10)), DataLoader(data, batch_size=32)
 

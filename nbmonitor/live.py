@@ -1,6 +1,7 @@
 """The runs that this process writes, and the threads that keep them up to date."""
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -25,9 +26,7 @@ _TRACKER_PATIENCE_SECONDS = 30.0
 _DISK_PATIENCE_SECONDS = 2.0
 _LAST_DISK_PATIENCE_SECONDS = 10.0
 _HANGING_SECONDS = 10.0
-# A loop that ships wakes the tracker, and the tracker wakes the storing thread. These are for quiet times,
-# the first just long enough for the backlog to count as forgotten.
-_TRACK_SECONDS = 1.6 * SHIP_SECONDS
+# A loop that ships wakes the tracker, and the tracker wakes the storing thread. This is for quiet times.
 _STORE_SECONDS = 1.0
 _DIGESTS_KEPT = 8
 
@@ -38,6 +37,7 @@ class LiveRun:
         self.listeners: list[Listener] = []
         self.look: Callable[[], None] = lambda: None  # for signs of trouble, while the run is active
         self.notice: Callable[[Sign, int | None], None] = lambda *_: None  # takes evidence, with its step
+        self.on_append: Callable[[], None] = lambda: None
         self._lock = threading.RLock()
         self._kept: Digest | None = Digest(folder.name)
         self._digest = weakref.ref(self._kept)
@@ -64,6 +64,7 @@ class LiveRun:
         digest = self._digest()
         with self._lock if digest is None else contextlib.nullcontext():
             self.writer.append(record)
+        self.on_append()
 
     def _tell_listeners(self, writer: str, record: Record) -> None:
         if (digest := self._digest()) is not None:
@@ -88,6 +89,7 @@ class LiveRuns:
         self.tracker = Tracker(self)
         self.ranks = Ranks()
         self.all: list[LiveRun] = []
+        self._unsettled: dict[LiveRun, None] = {}  # running, or not wholly on the disk; in order
         self.latest: LiveRun | None = None
         self.active: list[LiveRun] = []  # trained or logged to in this cell, in order of first use
         self.sources: list[Callable[[], None]] = []  # whatever else writes runs, on the tracker's thread
@@ -102,6 +104,7 @@ class LiveRuns:
         run.look = self._checkup_for(run)
         if name or run.folder.name != self.ranks.proposal:  # or whoever proposed it has named it
             info["name"] = name or _program_name(notebook)
+        run.on_append = functools.partial(self._unsettled.setdefault, run)
         run.append(Info({"notebook": notebook, **info}))
         self.all.append(run)
         return run
@@ -116,14 +119,14 @@ class LiveRuns:
         if self._tickers is None:
             with contextlib.suppress(RuntimeError):  # early 3.12 starts no thread once it is exiting
                 self._tickers = (
-                    Ticker("tracking of steps", self._track, _TRACK_SECONDS),
+                    Ticker("tracking of steps", self._track, self._backlog.seconds_until_forgotten),
                     Ticker("storing of runs", self._store, _STORE_SECONDS),
                 )
 
     def wake(self) -> None:
         if (tickers := self._tickers) and (now := time.monotonic()) >= self._next_wake:
             self._next_wake = now + 0.8 * SHIP_SECONDS
-            tickers[0].tick(0)
+            tickers[0].wake()
 
     def give_turn(self) -> None:
         """Wait, briefly, while the tracker works through what has been shipped."""
@@ -157,20 +160,28 @@ class LiveRuns:
     def _wake_storing(self) -> None:
         if self._seconds_in_a_write() > _STORE_SECONDS:
             self._warn_of_hanging()
-        elif (tickers := self._tickers) and any(
-            r.writer.is_behind and not r.writer.has_failed for r in self.all
-        ):
-            tickers[1].tick(0)
+        elif tickers := self._tickers:
+            for run in list(self._unsettled):
+                if run.writer.is_behind and not run.writer.has_failed:
+                    tickers[1].wake()
+                    return
 
     def _store(self) -> None:
-        for run in self.all:
-            if run.writer.is_behind or run.writer.is_running:
-                self._writing = run.writer, time.monotonic()
-                run.writer.write_out()
-                self._writing = None
-        for run in self.all[:-_DIGESTS_KEPT]:
-            if not (run.is_shelved or run.writer.is_behind or run.writer.is_running or run is self.latest):
-                run.shelve()
+        for run in list(self._unsettled):
+            self._writing = run.writer, time.monotonic()
+            run.writer.write_out()
+            self._writing = None
+            if not run.writer.is_running:
+                self._settle(run)
+
+    def _settle(self, run: LiveRun) -> None:
+        del self._unsettled[run]  # first, so that a record which comes meanwhile puts it back
+        if run.writer.is_behind:
+            self._unsettled[run] = None
+            return
+        for old in self.all[:-_DIGESTS_KEPT]:
+            if not (old.is_shelved or old in self._unsettled or old is self.latest):
+                old.shelve()
 
     def _seconds_in_a_write(self) -> float:
         return time.monotonic() - writing[1] if (writing := self._writing) else 0.0

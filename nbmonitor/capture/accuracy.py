@@ -1,16 +1,20 @@
 """Counts top-1 and top-5 hits as `argmax` and `topk` would, ties and NaN included."""
 
+import contextlib
+from typing import Any
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 # Up to this size it is cheaper to copy an output, and score many of them in one go.
 SMALL_OUTPUT = 16384
-_MANY_OUTPUTS = 16
-_FEW_CLASSES = 256
+_FEW_CLASSES = 255  # counted in bytes
 _WIDE_OUTPUT_CLASSES = 4096
 _BLOCK = 128
 
-
+Values = Tensor | NDArray[Any]
 Unscored = tuple[Tensor, Tensor, int]  # logits, targets and the target that is ignored
 
 
@@ -37,28 +41,43 @@ def count_hits(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
     return _totals(marks)
 
 
-def count_hits_of_many(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
-    """As `count_hits`, and several times faster on the CPU, by counting the classes that beat the target.
+def count_hits_of_many(logits: Values, targets: Values, ignore_index: int) -> Values:
+    """As `count_hits`, and several times faster for few classes on the CPU."""
+    if logits.shape[-1] <= _FEW_CLASSES:
+        scores, labels = quickest_view(logits), quickest_view(targets)
+        if isinstance(scores, np.ndarray) and isinstance(labels, np.ndarray):
+            hits = _hits_by_rank(scores, labels, ignore_index)
+            if hits is not None:
+                return hits
+    device = logits.device if isinstance(logits, Tensor) else "cpu"
+    return count_hits(
+        torch.as_tensor(logits, device=device), torch.as_tensor(targets, device=device), ignore_index
+    )
 
-    A count says nothing of ties and NaN, so outputs that hold any are scored the slow way.
-    """
+
+def quickest_view(values: Values) -> Values:
+    """Where numpy can see a tensor, its small operations take a fraction of the time of torch's."""
+    if isinstance(values, Tensor) and values.is_cpu and values.dtype not in (torch.float16, torch.bfloat16):
+        with contextlib.suppress(RuntimeError):  # a torch that was built for another numpy
+            return values.numpy()
+    return values
+
+
+def _hits_by_rank(logits: NDArray[Any], targets: NDArray[Any], ignore_index: int) -> NDArray[Any] | None:
+    """Count the classes that beat each target. That says nothing of ties and NaN, for which it gives None."""
     classes = logits.shape[-1]
-    pays = len(logits) >= _MANY_OUTPUTS and classes <= _FEW_CLASSES
-    if not (pays and logits.is_cpu and logits.dtype is torch.float32):
-        return count_hits(logits, targets, ignore_index)
-    counted = targets != ignore_index
-    columns = targets.long().clamp(0, classes - 1)
-    own = logits.gather(-1, columns.unsqueeze(-1))
-    signs, ones = (logits - own).sign_(), logits.new_ones(classes)
-    with torch.autocast("cpu", enabled=False):
-        balance, unequal = signs @ ones, signs.abs_() @ ones
-    beaten_by, valid = (unequal + balance) / 2, counted & (columns == targets)
-    first, within_five = (beaten_by < 1) & valid, (beaten_by < (5 if classes > 5 else 1)) & valid
-    hits = _totals((counted, first, within_five, unequal != classes - 1))
-    unclear = (hits[:, 3].bool() | ~logits.flatten(1).sum(1).isfinite()).nonzero()[:, 0]
-    if len(unclear):
-        hits[unclear] = count_hits(logits[unclear], targets[unclear], ignore_index)
-    return hits
+    by_class = logits.reshape(-1, classes).T.copy()  # numpy is slow along a short last axis
+    labels = targets.ravel().astype(np.int64, copy=False)
+    own = by_class.take(labels * len(labels) + np.arange(len(labels)), mode="clip")
+    above = np.add.reduce((by_class > own).view(np.uint8), dtype=np.uint8)
+    below = np.add.reduce((by_class < own).view(np.uint8), dtype=np.uint8)
+    marks = np.zeros((4, len(labels)), bool)
+    marks[:3] = labels != ignore_index
+    if np.count_nonzero((above + below != classes - 1) & marks[0]) or not by_class.max() < np.inf:
+        return None
+    marks[1] &= above < 1
+    marks[2] &= above < (5 if classes > 5 else 1)
+    return np.add.reduce(marks.reshape(4, len(logits), -1), axis=2).T  # type: ignore[no-any-return]
 
 
 def _totals(marks: tuple[Tensor, ...]) -> Tensor:

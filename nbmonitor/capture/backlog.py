@@ -6,12 +6,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from nbmonitor.capture.observations import Observation, Reading
+from nbmonitor.capture.observations import Observation, Reading, RoutineStep
 
 if TYPE_CHECKING:
     from nbmonitor.capture.transfer import Transfer
 
-SHIP_SECONDS = 0.1
+# Each block has a cost of its own, so they come as seldom as they can if a kill is to lose under 0.25 s.
+SHIP_SECONDS = 0.18
+_LONGEST_WAIT_SECONDS = 0.2
+_TIMER_SLACK_SECONDS = 0.01
 _MAX_WAITING_READINGS = 512
 
 
@@ -25,6 +28,7 @@ class Backlog:
         self._arrived: deque[list[Observation]] = deque()
         self._lock = threading.RLock()
         self._due = 0.0
+        self._waiting_since: float | None = None
         self.last_shipped = 0.0  # when the loop last gave a sign of life, by `perf_counter`
         self._on_shipped = on_shipped
         self.add = self._waiting.append  # atomic, so that any thread, and a finalizer, may call it
@@ -39,29 +43,42 @@ class Backlog:
         self._readings.append(reading)
         return reading
 
+    def add_step(self, step: RoutineStep) -> None:
+        self._readings.append(step)
+        self.add(step)
+
     def hurry(self) -> None:
         self._due = 0.0
 
-    def ship_if_due(self, now: float) -> None:
-        if now >= self._due or len(self._readings) > _MAX_WAITING_READINGS:
+    def ship_if_due(self, now: float, *, at_once: bool = False) -> None:
+        if at_once or now >= self._due or len(self._readings) > _MAX_WAITING_READINGS:
             self.last_shipped = now
             self.ship(wait=False)
             self._on_shipped()
+        elif self._waiting_since is None:
+            self._waiting_since = now
 
     def ship(self, *, wait: bool) -> None:
         """Start reading what waits, in one batch, and pass on all that has been read."""
         with self._lock:
-            self._due = time.perf_counter() + SHIP_SECONDS
+            self._due, self._waiting_since = time.perf_counter() + SHIP_SECONDS, None
             self._start(host_only=False)
             self._collect(wait=wait)
 
     def ship_if_forgotten(self) -> None:
         """For our own thread, while the loop is quiet."""
-        if time.perf_counter() >= self._due + SHIP_SECONDS / 2:
+        since = self._waiting_since
+        deadline = self._due if since is None else since + _LONGEST_WAIT_SECONDS - _TIMER_SLACK_SECONDS
+        if time.perf_counter() >= deadline and self.has_waiting:
             with self._lock:
+                self._waiting_since = None
                 if not self._in_transit:
                     self._start(host_only=True)
                     self._collect(wait=False)
+
+    def seconds_until_forgotten(self) -> float:
+        waited = 0.0 if (since := self._waiting_since) is None else time.perf_counter() - since
+        return max(_TIMER_SLACK_SECONDS, _LONGEST_WAIT_SECONDS - waited)
 
     def arrived(self) -> Iterator[Observation]:
         while self._arrived:

@@ -12,10 +12,9 @@ from nbmonitor.store.limits import MAX_LINE_BYTES, MAX_POINTS_IN_A_LINE, MAX_STE
 from nbmonitor.store.packing import pack_floats, pack_integers, unpack_floats, unpack_integers
 from nbmonitor.store.records import FORMAT_VERSION, ORIGINS, CardShown, Points, Record
 
-__all__ = ["MAX_POINTS_IN_A_LINE", "NewerFormatError", "decode", "encode", "encode_within_limits"]
-
 _OPENING = b'{"type":"'
 _TICKS_PER_SECOND = 1e6
+_as_json = json.JSONEncoder(separators=(",", ":")).encode
 
 _TYPES: dict[str, type[Record]] = {
     "header": records.Header,
@@ -41,7 +40,7 @@ def encode(record: Record) -> bytes:
     body = _pack_points(record) if isinstance(record, Points) else dict(vars(record))
     if isinstance(record, CardShown):
         body["diagnosis"] = record.diagnosis.to_dict()
-    return json.dumps({"type": _TYPE_NAMES[type(record)], **body}, separators=(",", ":")).encode() + b"\n"
+    return _as_json({"type": _TYPE_NAMES[type(record)], **body}).encode() + b"\n"
 
 
 def encode_within_limits(record: Record) -> list[bytes]:

@@ -29,6 +29,28 @@ def test_a_step_makes_no_device_sync(kernel):
     assert_matches_truth(kernel)
 
 
+def test_a_routine_step_makes_no_device_sync(kernel):
+    run_training(
+        kernel,
+        """
+        model, x, y, kept = model.cuda(), X.cuda(), Y.cuda(), []
+        for step in range(600):
+            torch.cuda.set_sync_debug_mode("error" if step else "default")
+            optimizer.zero_grad()
+            logits = model(x)
+            loss = F.cross_entropy(logits, y)
+            loss.backward()
+            optimizer.step()
+            kept.append((loss.detach(), logits.detach()))
+        torch.cuda.set_sync_debug_mode("default")
+        for loss, logits in kept:
+            note("train/loss", loss), note("train/top1", percent(logits, y))
+        """,
+    )
+
+    assert_matches_truth(kernel)
+
+
 def test_labels_are_found_after_a_move_to_the_device(kernel):
     run_training(
         kernel,

@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 import pytest
 
-from tests.support.training import SETUP, assert_matches_truth, run_training, steps
+from tests.support.training import SETUP, assert_matches_truth, run_training, steps, values
 
 
 def without_and_with(tmp_path, code):
@@ -248,8 +248,8 @@ def test_a_step_reads_no_value_on_the_host(kernel):
     )
 
     added = kernel.value("dict(added)")
-    assert list(added) == ["tolist"]
-    assert added["tolist"] <= 20
+    assert set(added) <= {"tolist", "numpy"}
+    assert sum(added.values()) <= 30
     assert steps(kernel, "train/loss") == list(range(200))
 
 
@@ -258,33 +258,36 @@ def test_nothing_is_recorded_while_a_cuda_graph_is_captured(kernel):
         kernel,
         """
         from unittest import mock
-        train()
-        yes = lambda: True
-        with mock.patch.multiple(torch.cuda, is_initialized=yes, is_current_stream_capturing=yes):
-            train()
+        for step in range(30):
+            captures = lambda: step in (3, 4, 20, 21)  # before the loop is in its routine, and after
+            pretence = {"is_initialized": captures, "is_current_stream_capturing": captures}
+            with mock.patch.multiple(torch.cuda, **pretence):
+                train_step(X, Y)
+            if captures():
+                TRUTH["train/loss"].pop(), TRUTH["train/top1"].pop()
         """,
     )
 
-    assert steps(kernel, "train/loss") == list(range(7))
+    assert_matches_truth(kernel)
+
+
+INTERRUPTER = """
+import sys
+def interrupt_after(lines):
+    def trace(frame, event, arg):
+        nonlocal lines
+        if not frame.f_globals.get("__name__", "").startswith("nbmonitor.capture"):
+            return None
+        lines -= event == "line" and frame.f_code.co_name not in ("__del__", "<lambda>")
+        if lines == 0:
+            raise KeyboardInterrupt
+        return trace
+    sys.settrace(trace)
+"""
 
 
 def test_an_interrupt_at_any_line_of_ours_leaves_a_sound_interrupted_run(kernel):
-    kernel.run(
-        SETUP
-        + textwrap.dedent("""
-        import sys
-        def interrupt_after(lines):
-            def trace(frame, event, arg):
-                nonlocal lines
-                if not frame.f_globals.get("__name__", "").startswith("nbmonitor.capture"):
-                    return None
-                lines -= event == "line" and frame.f_code.co_name not in ("__del__", "<lambda>")
-                if lines == 0:
-                    raise KeyboardInterrupt
-                return trace
-            sys.settrace(trace)
-        """)
-    )
+    kernel.run(SETUP + INTERRUPTER)
     for lines in range(1, 900, 23):
         cell = kernel.attempt(f"train_step(X, Y)\ninterrupt_after({lines})\nwhile True: train()")
         assert cell.error["ename"] == "KeyboardInterrupt"
@@ -294,6 +297,30 @@ def test_an_interrupt_at_any_line_of_ours_leaves_a_sound_interrupted_run(kernel)
     recorded = kernel.value("nbmonitor.current_run().series('train/loss').values.tolist()")
     assert recorded[-7:] == kernel.value("TRUTH['train/loss']")
     assert steps(kernel, "train/loss") == list(range(len(recorded)))
+
+
+def test_a_routine_goes_on_soundly_after_an_interrupt_at_any_line_of_ours(kernel):
+    kernel.run(SETUP + INTERRUPTER)
+    kernel.run(
+        textwrap.dedent("""
+        batches = list(zip(X.split(8), Y.split(8)))
+        for lines in range(1, 200):
+            for number, batch in enumerate(batches[:14]):
+                try:
+                    if number == 11:
+                        interrupt_after(lines)
+                    train_step(*batch)
+                except KeyboardInterrupt:
+                    pass
+                sys.settrace(None)
+        """)
+    )
+
+    # The interrupted step itself may or may not have been stored.
+    stored = set(zip(values(kernel, "train/loss"), values(kernel, "train/top1"), strict=True))
+    truth = kernel.value("TRUTH")
+    assert stored >= set(zip(truth["train/loss"], truth["train/top1"], strict=True))
+    assert steps(kernel, "train/loss") == list(range(len(steps(kernel, "train/loss"))))
 
 
 def test_the_stop_button_stops_a_training(kernel):

@@ -62,19 +62,90 @@ def test_a_twist_in_a_settled_loop_changes_no_value(kernel, source, twist):
     assert len(event_steps(kernel, "epoch")) == (2 if "DataLoader" in source else 0)
 
 
-@pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
-def test_a_plain_loop_does_settle(kernel, source):
-    cell = run_training(
+SETTLING_LOOP = """
+routine, in_routine = nbmonitor.monitor.the_monitor().seams._routine, []
+groups = [{{"params": model[0].parameters(), "lr": 0.01}}, {{"params": model[2].parameters()}}]
+optimizer = torch.optim.AdamW(groups, lr=0.001)
+scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+{source}
+for epoch in range(12):
+    for x, y in batches:
+        model.zero_grad()
+        with torch.autocast("cpu", enabled={autocast}):
+            logits = model(x)
+            loss = F.cross_entropy(logits, y)
+        loss.backward()
+        note("train/grad_norm", nn.utils.clip_grad_norm_(model.parameters(), 1.0))
+        note("train/lr", groups[0]["lr"]), note("train/lr/1", groups[1]["lr"])
+        in_routine.append(routine.pattern is not None)
+        optimizer.step(), scheduler.step()
+        nbmonitor.log({{"rows": len(y)}})
+        note("train/loss", loss), note("train/top5", percent(logits, y, 5)), note("rows", len(y))
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "autocast"),
+    [*((source, False) for source in SOURCES.values()), ("batches = DataLoader(train_set, 7)", True)],
+    ids=[*SOURCES, "a short last batch, in bfloat16"],
+)
+def test_a_loop_with_the_usual_trimmings_settles_and_is_soon_back_in_each_epoch(kernel, source, autocast):
+    run_training(kernel, SETTLING_LOOP.format(source=source, autocast=autocast))
+
+    assert_matches_truth(kernel)
+    assert steps(kernel, "rows") == steps(kernel, "train/loss")
+    assert kernel.value("in_routine[-20:-1]") == [True] * 19
+    assert kernel.value("in_routine.count(False)") <= 8 + 2 * 12
+
+
+def test_steps_of_a_large_output_are_routine_between_those_that_are_scored(kernel):
+    run_training(
         kernel,
-        f"""
-        {source}
-        routine = nbmonitor.monitor.the_monitor().seams._routine
-        for x, y in batches:
-            train_step(x, y)
-            print(int(routine.pattern is not None), end="")
+        """
+        from unittest import mock
+        from nbmonitor.capture.seams.budget import ScoringBudget
+        routine, in_routine, counted = nbmonitor.monitor.the_monitor().seams._routine, [], []
+        model = nn.Linear(16, 5000)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with mock.patch.object(ScoringBudget, "_interval", lambda _: 20):
+            for step, (x, y) in enumerate(DataLoader(train_set, 4)):
+                y = y.where(torch.arange(4) != step % 8, -100)
+                optimizer.zero_grad()
+                logits = model(x)
+                loss = F.cross_entropy(logits, y)
+                loss.backward()
+                in_routine.append(routine.pattern is not None)
+                optimizer.step()
+                note("train/loss", loss), counted.append((y >= 0).sum().item())
+                if step in (0, 1, 21, 41):  # the first might have been evaluation
+                    note("train/top5", percent(logits[y >= 0], y[y >= 0], 5))
         """,
     )
-    assert cell.stdout.endswith("1" * 15)
+
+    assert_matches_truth(kernel)
+    assert steps(kernel, "train/top1") == [0, 1, 21, 41]
+    assert kernel.value("[step for step, is_in in enumerate(in_routine) if not is_in]") == [*range(8), 21, 41]
+    mean = kernel.value("nbmonitor.monitor.the_monitor().latest_run.digest.epochs()[0].values['train/loss']")
+    weighted = "sum(loss * n for loss, n in zip(TRUTH['train/loss'], counted)) / sum(counted)"
+    assert mean == pytest.approx(kernel.value(weighted))
+
+
+@pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
+def test_twists_in_any_order_change_no_value(kernel, source):
+    parts = {"before_backward": [], "before_step": [], "after_step": []}
+    for number, twist in enumerate(TWISTS.values()):
+        for place, line in twist.items():
+            if "held_out" in line and "DataLoader" in source:
+                line = "if twist: evaluate()"
+            if (line.startswith("if twist") and "continue" not in line) or place != "before_step":
+                parts[place].append(line.replace("if twist", f"if twist == {number}"))
+    loop = LOOP.replace("range(2)", "range(40)").replace("i == 20", "chance.randrange(60)")
+    loop = loop.format(
+        **{place: textwrap.indent("\n".join(lines), " " * 8) for place, lines in parts.items()}
+    )
+    run_training(kernel, f"import random\nchance = random.Random(0)\n{source}{loop}")
+
+    assert_matches_truth(kernel)
 
 
 def test_many_small_outputs_are_scored_as_topk_would():
@@ -87,4 +158,6 @@ def test_many_small_outputs_are_scored_as_topk_would():
         logits, targets = torch.randn(64, 16, classes), torch.randint(classes, (64, 16))
         logits[1], logits[2, 3], logits[3, 0, 1] = logits[1].round(), torch.nan, torch.inf
         logits[4, :, 0], targets[5, ::2], targets[6] = -torch.inf, -100, -100
-        assert count_hits_of_many(logits, targets, -100).equal(count_hits(logits, targets, -100))
+        for outputs in (slice(None), *(slice(start, start + 1) for start in range(7)), slice(5, None)):
+            given = logits[outputs], targets[outputs], -100
+            assert count_hits_of_many(*given).tolist() == count_hits(*given).tolist()

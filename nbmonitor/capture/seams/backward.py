@@ -62,7 +62,7 @@ class BackwardSeam:
             "backward",
             before=self._starting,
             after=self._finished,
-            knows_routine=True,
+            shortcut=self._routine.takes_backward,
         )
 
     def note_scaling(self, loss: Tensor, scaled: Tensor, scale: Tensor) -> None:
@@ -72,8 +72,6 @@ class BackwardSeam:
         self._scaled = None
 
     def _starting(self, args: Args, kwargs: Kwargs) -> tuple[Backward, list[Tensor]] | None:
-        if self._routine.pattern and self._routine.takes_backward(args, kwargs):
-            return None
         given = args[0] if args else kwargs.get("tensors")
         roots = given if isinstance(given, list | tuple) else (given,)
         # A reentrant checkpoint runs a backward of its own inside the user's.

@@ -14,6 +14,9 @@ _DEVICE_SCORES_PER_SECOND = 2e10
 
 class ScoringBudget:
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self._steps_to_skip = 0
         self._spent = 0.0
         self._last_step_ended: float | None = None

@@ -30,14 +30,14 @@ class ByHandDetector:
     def __init__(self, backlog: Backlog, on_checked: Callable[[Tokens, float], None]) -> None:
         self._backlog = backlog
         self._on_checked = on_checked
-        self._witnesses: list[_Witness] = []
+        self.witnesses: list[_Witness] = []
         self._parameters: Tokens = frozenset()
         self._checks_left = 0
         self._reported = False
 
     def watch(self, parameters: list[Tensor], tokens: Tokens) -> None:
         nearest = sorted(parameters[:_WITNESS_CHOICES], key=Tensor.numel)[:_WITNESSES]
-        self._witnesses = [
+        self.witnesses = [
             _Witness(
                 weakref.ref(parameter),
                 view,
@@ -56,18 +56,18 @@ class ByHandDetector:
         return self._reported
 
     def stop(self) -> None:
-        self._witnesses = []
+        self.witnesses = []
 
     def glance(self) -> None:
-        if self._witnesses and self._checks_left:
+        if self.witnesses and self._checks_left:
             self._checks_left -= 1
             self.check()
 
     def check(self) -> None:
-        if not self._witnesses:
+        if not self.witnesses:
             return
         changed: Number
-        if any(witness.view._version != witness.version for witness in self._witnesses):
+        if any(witness.view._version != witness.version for witness in self.witnesses):
             changed = 1.0
             self.stop()
         elif differences := self._differences():
@@ -82,17 +82,17 @@ class ByHandDetector:
 
     def conclude(self) -> None:
         """At the next backward: a last check, and whether the gradients were thrown away in the meantime."""
-        if not self._witnesses:
+        if not self.witnesses:
             return
         self.check()
-        living = [parameter for witness in self._witnesses if (parameter := witness.parameter()) is not None]
+        living = [parameter for witness in self.witnesses if (parameter := witness.parameter()) is not None]
         if living and all(parameter.grad is None for parameter in living):
             self._backlog.add(GradientsCleared(self._parameters))
         self.stop()
 
     def _differences(self) -> list[Tensor]:
         differences: list[Tensor] = []
-        for reference, view, _, before in self._witnesses:
+        for reference, view, _, before in self.witnesses:
             now = plain(reference())  # not the view, which `p.data = ...` leaves behind
             now = view if now is None else now
             if before is not None and (now.shape, now.dtype, now.device) == (

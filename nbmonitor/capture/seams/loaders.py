@@ -1,5 +1,6 @@
 """Sees passes and batches, in torch's loaders and in DALI's iterators."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Mapping
@@ -11,8 +12,10 @@ from torch.utils.data import dataloader
 
 from nbmonitor.capture.imports import when_imported
 from nbmonitor.capture.observations import Batch, Pass, Reading
+from nbmonitor.capture.seams.by_hand import ByHandDetector
 from nbmonitor.capture.seams.datasets import Datasets
 from nbmonitor.capture.seams.feed import Cursor, Feed
+from nbmonitor.capture.seams.routine import Routine
 from nbmonitor.capture.seams.tap import Args, Kwargs, Tap
 from nbmonitor.capture.tensors import sum_if_small, tensors_in
 from nbmonitor.faults import Feature
@@ -38,12 +41,14 @@ class LoaderSeam:
         self,
         tap: Tap,
         feed: Feed,
-        before_batch: Callable[[], None],
+        routine: Routine,
+        by_hand: ByHandDetector,
         on_batch: Callable[[Cursor, Batch, object], None],
     ) -> None:
         self._tap = tap
         self._feed = feed
-        self._before_batch = before_batch
+        self._routine = routine
+        self._by_hand = by_hand
         self._on_batch = on_batch
         self._datasets = Datasets()
         self._leases: weakref.WeakKeyDictionary[object, _Lease] = weakref.WeakKeyDictionary()
@@ -69,11 +74,13 @@ class LoaderSeam:
             before=self._clock,
             after=self._fetched,
             failed=self._stopped,
-            knows_routine=True,
+            only_if=functools.partial(getattr, self._by_hand, "witnesses"),
+            otherwise=perf_counter,
+            shortcut=self._fetched_in_routine,
         )
 
     def _clock(self, args: Args, kwargs: Kwargs) -> float:
-        self._before_batch()
+        self._by_hand.glance()  # an update by hand belongs before the wait
         return perf_counter()
 
     def _began(self, args: Args, iterator: object, started: float) -> None:
@@ -96,10 +103,17 @@ class LoaderSeam:
         # fastai builds torch's iterators itself, and DALI's start again after their end.
         cursor = lease.cursor if lease and not lease.cursor.of.exhausted else self._begin(args[0], started)
         batch = self._feed.deliver(cursor, _samples(contents, cursor.batch_size), now - started, now)
-        if not (cursor.evaluated or self._tap.before_other_calls):  # a routine's tiny steps go without
+        if not cursor.evaluated:
             batch.sums = self._sums(contents)
         if not cursor.of.differentiated or cursor.fields:
             self._on_batch(cursor, batch, contents)
+
+    def _fetched_in_routine(self, args: Args, contents: object, started: float) -> bool:
+        now, lease = perf_counter(), self._leases.get(args[0])
+        if lease is None or not self._routine.takes_batch(cursor := lease.cursor):
+            return False
+        self._feed.deliver(cursor, _samples(contents, cursor.batch_size), now - started, now)
+        return True
 
     def _sums(self, contents: object) -> tuple[Reading, ...]:
         """Of all the floating-point tensors or of none, since a part would prove nothing."""

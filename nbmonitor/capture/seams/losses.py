@@ -63,6 +63,7 @@ class LossSeam:
         models: ModelSeam,
         reach: Reach,
         routine: Routine,
+        budget: ScoringBudget,
         before_loss: Callable[[], None],
     ) -> None:
         self._tap = tap
@@ -72,12 +73,12 @@ class LossSeam:
         self._labels = labels
         self._models = models
         self._before_loss = before_loss
-        self.reset()
         self._reach = reach
         self._routine = routine
+        self._budget = budget
+        self.reset()
 
     def reset(self) -> None:
-        self.budget = ScoringBudget()
         self.autocast: torch.dtype | None = None
         self._first_looks = _FIRST_LOOKS
         self._mode_looks = _FIRST_LOOKS
@@ -90,7 +91,7 @@ class LossSeam:
                 loss.owner,
                 loss.name,
                 after=functools.partial(self._returned, loss),
-                knows_routine=True,
+                shortcut=functools.partial(self._routine.takes_loss, loss.kind),
             )
             if wrapper is not None:
                 with contextlib.suppress(AttributeError):
@@ -100,8 +101,6 @@ class LossSeam:
                     )
 
     def _returned(self, loss: _Loss, args: Args, result: Tensor, _: None) -> None:
-        if self._routine.takes_loss(loss.kind, args, result):
-            return
         if inside_backward():
             self._reach.replayed()
             return
@@ -135,7 +134,7 @@ class LossSeam:
         if cursor is None or (cursor.of.differentiated and not has_graph) or call.activation:
             call.site = site_of(sys._getframe(CALLER_DEPTH))
             call.targets = self._tokens.span_of(args[1])
-        self._reach.follow(call, result, node, call.site or cursor)
+        self._reach.follow(call, result, node, (call.site or cursor, shape))
         self._backlog.add(call)
         if not (cursor and cursor.of.differentiated):
             self._backlog.ship_if_due(now)
@@ -172,9 +171,9 @@ class LossSeam:
         may_be_evaluation = not call.has_graph or (cursor is not None and not cursor.of.data.trained_on)
         if may_be_evaluation or logits.numel() <= SMALL_OUTPUT:
             call.hits = read_later(hits_source(logits, targets, ignore_index))
-        elif self.budget.allows:
+        elif self._budget.allows:
             call.hits = read_later(hits_source(logits, targets, ignore_index))
-            self.budget.spend(logits, perf_counter() - call.time)
+            self._budget.spend(logits, perf_counter() - call.time)
         else:
             call.items = read_later((targets != ignore_index).sum())
         if weights is not None and call.reduction == "mean" and (weights := plain(weights)) is not None:

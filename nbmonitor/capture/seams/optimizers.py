@@ -26,9 +26,8 @@ from nbmonitor.capture.seams.by_hand import ByHandDetector
 from nbmonitor.capture.seams.layers import LayerWatch
 from nbmonitor.capture.seams.rhythm import Rhythm
 from nbmonitor.capture.seams.routine import Routine
-from nbmonitor.capture.seams.tap import Args, Kwargs, Tap, never_compiled
+from nbmonitor.capture.seams.tap import Args, Kwargs, Tap, is_building_graph, never_compiled
 from nbmonitor.capture.seams.tokens import TokenTable, new_token
-from nbmonitor.capture.stopping import stop_if_asked
 from nbmonitor.capture.tensors import copy_of_number
 from nbmonitor.faults import Feature
 
@@ -60,8 +59,8 @@ class OptimizerSeam:
 
     def install(self) -> None:
         tap, feature = self._tap, Feature("capture of optimizer steps")
-        before = tap.guard(feature, self._before_step, knows_routine=True)
-        after = tap.guard(feature, self._after_step, knows_routine=True)
+        before = tap.guard(feature, self._before_step, self._before_routine_step)
+        after = tap.guard(feature, self._after_step, self._after_routine_step)
         tap.patches.on_undo(register_optimizer_step_pre_hook(before).remove)
         tap.patches.on_undo(register_optimizer_step_post_hook(after).remove)
         pending = functools.partial(getattr, self._rhythm, "pending")  # no frame for a compiler to take up
@@ -69,9 +68,12 @@ class OptimizerSeam:
             tap.listen(feature, owner, "zero_grad", before=self._clearing, only_if=pending)
         feature = Feature("capture of the gradient norm")
         # The inner function is also reached through an earlier `from ... import clip_grad_norm_`.
-        if not tap.listen(feature, clip_grad, "_clip_grads_with_norm_", after=self._clipped_inside):
-            tap.listen(feature, torch.nn.utils, "clip_grad_norm_", after=self._clipped)
-        tap.listen(feature, torch.nn.utils, "clip_grads_with_norm_", after=self._clipped_inside)
+        listen = functools.partial(
+            tap.listen, feature, after=self._clipped, shortcut=self._clipped_in_routine
+        )
+        if not listen(clip_grad, "_clip_grads_with_norm_"):
+            listen(torch.nn.utils, "clip_grad_norm_")
+        listen(torch.nn.utils, "clip_grads_with_norm_")
 
     def report(self, optimizer: Any, scale: Reading | None = None, found_inf: Reading | None = None) -> None:
         token, _, parameters = self._identity(optimizer)
@@ -108,10 +110,6 @@ class OptimizerSeam:
 
     def _before_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         self._stepping = True
-        if self._routine.pattern:
-            if len(args) == 1 and not kwargs and not self._layers.watching:
-                return None
-            self._routine.leave()
         self._by_hand.stop()
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if self._layers.watching:
@@ -148,11 +146,18 @@ class OptimizerSeam:
         # A subclass that calls `super().step()` fires both hooks twice.
         if self._stepping:
             self._stepping = False
-            if self._routine.pattern and self._routine.takes_update(optimizer, now := perf_counter()):
-                self._backlog.ship_if_due(now)
-                stop_if_asked()
-            elif not self.under_scaler:
+            if not self.under_scaler:
                 self.report(optimizer)
+
+    def _before_routine_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> bool:
+        self._stepping = True
+        return len(args) == 1 and not (kwargs or self._layers.watching)
+
+    def _after_routine_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> bool:
+        if self._stepping and not self._routine.takes_update(optimizer):
+            return False
+        self._stepping = False
+        return True
 
     def _clearing(self, args: Args, kwargs: Kwargs) -> None:
         self._by_hand.glance()
@@ -162,9 +167,15 @@ class OptimizerSeam:
         self._backlog.add(GradientsCleared(cleared))
         self._rhythm.gradients_cleared()
 
-    def _clipped_inside(self, args: Args, result: None, _: None) -> None:
-        self._clipped(args, args[2] if len(args) > 2 else None, None)
+    def _clipped(self, args: Args, result: object, _: None) -> None:
+        if (norm := self._read_norm(args, result)) is not None:
+            self._backlog.add(GradientsClipped(norm))
 
-    def _clipped(self, args: Args, norm: object, _: None) -> None:
-        if (copy := copy_of_number(norm)) is not None:
-            self._backlog.add(GradientsClipped(self._backlog.read_later(copy)))
+    def _clipped_in_routine(self, args: Args, result: object, _: None) -> bool:
+        norm = None if is_building_graph() else self._read_norm(args, result)
+        return norm is not None and self._routine.takes_norm(norm)
+
+    def _read_norm(self, args: Args, result: object) -> Reading | None:
+        """One of torch's functions returns the norm, and the others are given it."""
+        copy = copy_of_number(args[2] if result is None and len(args) > 2 else result)
+        return None if copy is None else self._backlog.read_later(copy)

@@ -9,6 +9,7 @@ from nbmonitor.capture.backlog import Backlog
 from nbmonitor.capture.observations import Suspicion, Tokens, Update
 from nbmonitor.capture.patches import Patches
 from nbmonitor.capture.seams.backward import BackwardSeam
+from nbmonitor.capture.seams.budget import ScoringBudget
 from nbmonitor.capture.seams.by_hand import ByHandDetector
 from nbmonitor.capture.seams.feed import Feed
 from nbmonitor.capture.seams.labels import LabelFinder
@@ -24,7 +25,7 @@ from nbmonitor.capture.seams.rhythm import Rhythm
 from nbmonitor.capture.seams.routine import Routine
 from nbmonitor.capture.seams.run_settings import setup_of
 from nbmonitor.capture.seams.scaler import ScalerSeam
-from nbmonitor.capture.seams.tap import Args, Kwargs, Tap
+from nbmonitor.capture.seams.tap import Args, Kwargs, Tap, nothing_to_hear
 from nbmonitor.capture.seams.tokens import TokenTable
 from nbmonitor.faults import Feature
 
@@ -45,21 +46,22 @@ class Seams:
         self._models = models = ModelSeam(tap, feed, tokens, labels)
         self._trials = trials = GradientTrials(backlog)
         self._schedulers = SchedulerOrder(tap, rhythm)
+        self._budget = budget = ScoringBudget()
         reach = Reach()
-        self._routine = routine = Routine(tap, feed, tokens, reach, rhythm)
-        self._losses = LossSeam(tap, feed, tokens, labels, models, reach, routine, by_hand.glance)
+        self._routine = routine = Routine(tap, feed, tokens, reach, rhythm, budget)
+        self._losses = LossSeam(tap, feed, tokens, labels, models, reach, routine, budget, by_hand.glance)
         self._backwards = backwards = BackwardSeam(
             tap, feed, tokens, rhythm, reach, routine, models, by_hand, layers, trials
         )
         self._optimizers = optimizers = OptimizerSeam(
             tap, tokens, rhythm, routine, by_hand, layers, self._updated
         )
-        self._loaders = LoaderSeam(tap, feed, self._before_batch, models.batch_arrived)
+        self._loaders = LoaderSeam(tap, feed, routine, by_hand, models.batch_arrived)
         self._scaler = ScalerSeam(tap, backwards, optimizers)
         self._feature = Feature("capture of updates by hand")
         self._describing = Feature("recording a run's settings")
         self.check_parameters = tap.guard(self._feature, by_hand.check)
-        self.glance_at_parameters = tap.guard(self._feature, by_hand.glance)
+        self.glance_at_parameters = tap.guard(self._feature, by_hand.glance, nothing_to_hear)
         self._has_stepped = False
         self._met: set[int] = set()  # the optimizers that have stepped in this cell
 
@@ -99,7 +101,7 @@ class Seams:
         self._models.disarm()
 
     def cell_ended(self) -> None:
-        self._routine.leave()
+        self._routine.forget()
         self.check_parameters()
         self._by_hand.stop()
         self._models.disarm()
@@ -108,16 +110,13 @@ class Seams:
         self._backwards.forget_scaling()
         self.layers.drop_snapshots()
         self._losses.reset()
+        self._budget.reset()
         self._trials.reset()
         self._met.clear()
         stopping.reasons.clear()
         # An interrupt can leave these set.
         self._tap.muted = self._optimizers.under_scaler = False
         self._has_stepped = False
-
-    def _before_batch(self) -> None:
-        self._routine.leave_if_in_step()
-        self._by_hand.glance()
 
     def _checked_by_hand(self, parameters: Tokens, now: float) -> None:
         self.layers.after_update(parameters, now)
@@ -138,7 +137,7 @@ class Seams:
     def _stepped(self, now: float) -> None:
         self._models.has_trained = True
         self._labels.step_ended()
-        self._losses.budget.step_ended(now)
+        self._budget.step_ended(now)
         self._feed.end_exhausted(now)
         if not self._has_stepped:
             self._has_stepped = True

@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Callable
+from types import NoneType
 from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from nbmonitor.capture.backlog import Backlog
 from nbmonitor.capture.patches import Function, Patches, hide_frame
@@ -14,6 +15,7 @@ from nbmonitor.faults import Feature
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Shortcut = Callable[..., bool]
 Result = TypeVar("Result")
 Wrapper = TypeVar("Wrapper", bound=Function)
 
@@ -30,6 +32,11 @@ _is_jit_tracing: Function = getattr(torch._C, "_is_tracing", _absent)
 _is_transforming: Function = getattr(torch._C, "_are_functorch_transforms_active", _absent)
 _dispatch_modes: Function = getattr(torch._C, "_len_torch_dispatch_stack", _absent)
 _graph_task: Function = getattr(torch._C, "_current_graph_task_id", lambda: -1)
+
+
+def nothing_to_hear(*_: object) -> bool:
+    """The shortcut of a listener that can find nothing during a routine."""
+    return True
 
 
 def inside_backward() -> bool:
@@ -53,7 +60,7 @@ def never_compiled(function: Wrapper) -> Wrapper:
 never_compiled(hide_frame)
 
 
-def _is_building_graph() -> bool:
+def is_building_graph() -> bool:
     """Whether operations are being recorded, not run. Ours would become part of the recording."""
     if _is_jit_tracing() or _is_transforming():
         return True
@@ -70,25 +77,27 @@ class Tap:
         self.patches = patches
         self.listening = True
         self.muted = False  # while an optimizer calls its closure again
-        self.before_other_calls: Callable[[], None] | None = None
+        self.leave_routine: Callable[[], None] | None = None  # set during one; see `routine.py`
 
     def guard(
-        self, feature: Feature, listener: Callable[..., Result], *, knows_routine: bool = False
+        self, feature: Feature, listener: Callable[..., Result], shortcut: Shortcut | None = None
     ) -> Callable[..., Result | None]:
         """Return a function that calls `listener` when that is safe, and otherwise returns None.
 
-        Unless the listener `knows_routine`, calling it ends the shortcut of `routine.py`.
+        During a routine `shortcut` gets the call instead. Unless it returns True, the routine ends.
         """
 
         @never_compiled
         def guarded(*args: Any) -> Result | None:
-            if is_compiling() or self.muted or not (self.listening and feature.on):
+            if is_dynamo_compiling() or self.muted or not (self.listening and feature.on):
                 return None
             compiler = _set_compiler(None)
             try:
-                if self.before_other_calls and not knows_routine:
-                    self.before_other_calls()
-                return None if _is_building_graph() else listener(*args)
+                if (leave_routine := self.leave_routine) is not None:
+                    if shortcut is not None and shortcut(*args):
+                        return None
+                    leave_routine()
+                return None if is_compiling() or is_building_graph() else listener(*args)
             except Exception as error:
                 feature.fail(error)
                 return None
@@ -107,24 +116,26 @@ class Tap:
         after: Callable[[Args, Any, Any], object] | None = None,
         failed: Callable[[Args, BaseException], object] | None = None,
         only_if: Callable[[], object] | None = None,
-        knows_routine: bool = False,
+        otherwise: Callable[[], object] = NoneType,  # gives None, without a frame for a compiler to take up
+        shortcut: Shortcut | None = None,
     ) -> Function | None:
         """Wrap a function of torch. `after` gets its arguments, its result and what `before` returned.
 
-        If that is None, `after` is skipped. `before` is skipped cheaply while `only_if()` is false.
+        If that is None, `after` is skipped. While `only_if()` is false, `otherwise()` stands in for
+        `before`, unguarded and so cheaply. `shortcut` is that of the first listener that always runs.
         Return the wrapper, or None if this torch has no such function.
         """
-        first, last, on_error = (
-            part and self.guard(feature, part, knows_routine=knows_routine)
-            for part in (before, after, failed)
-        )
+        is_before_first = before is not None and only_if is None
+        first = before and self.guard(feature, before, shortcut if is_before_first else None)
+        last = after and self.guard(feature, after, None if is_before_first else shortcut)
+        on_error = failed and self.guard(feature, failed)
 
         def make_wrapper(original: Function) -> Function:
             @never_compiled
             def wrapper(*args: Any, **kwargs: Any) -> Any:
-                if is_compiling():
+                if is_dynamo_compiling():
                     return original(*args, **kwargs)
-                noted = first(args, kwargs) if first and (only_if is None or only_if()) else None
+                noted = first(args, kwargs) if first and (only_if is None or only_if()) else otherwise()
                 try:
                     result = original(*args, **kwargs)
                 except BaseException as error:

@@ -6,7 +6,8 @@ from nbmonitor.capture.observations import Backward, Batch, Pass
 from nbmonitor.capture.tracker.ledger import Ledger
 from nbmonitor.store.records import Progress
 
-_PROGRESS_SECONDS = 0.5
+_PROGRESS_SECONDS = 0.8
+_IDLE_PROGRESS_SECONDS = 5.0
 
 
 class Epochs:
@@ -62,7 +63,7 @@ class Epochs:
     def report_progress(self, *, force: bool = False) -> None:
         now, last = time.time(), self.progress
         if not force and abs(now - last.time) < (
-            _PROGRESS_SECONDS if self._seconds else 10 * _PROGRESS_SECONDS
+            _PROGRESS_SECONDS if self._seconds else _IDLE_PROGRESS_SECONDS
         ):
             return
         rate = self._samples / self._seconds if self._samples and self._seconds else last.samples_per_second

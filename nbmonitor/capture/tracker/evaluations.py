@@ -171,3 +171,5 @@ def _record(run: Training, step: int, prefix: str, means: PassMeans) -> None:
         run.ledger.add(
             step, means.time, {f"{prefix}/{metric}": value for metric, value in means.values.items()}
         )
+        if run.ledger.status != "running":  # an earlier run, which nobody else would flush
+            run.ledger.flush()

@@ -7,7 +7,7 @@ import numpy as np
 
 from nbmonitor.capture.observations import Logged, Sink, value_of
 from nbmonitor.capture.tracker import wording
-from nbmonitor.store.codec import MAX_POINTS_IN_A_LINE
+from nbmonitor.store.limits import MAX_POINTS_IN_A_LINE
 from nbmonitor.store.records import Description, Event, Origin, Points, Status, StatusChange
 
 # Smaller moves of the system clock are ignored, so that times never run backwards by a rounding error.
@@ -73,15 +73,15 @@ class Ledger:
             self._clock_offset = offset
         blocks, self._rows = self._rows, defaultdict(list)
         for (origin, names), rows in blocks.items():
-            for name in names:
-                if origin == "captured" and name not in self._described:
+            for name in names if origin == "captured" else ():
+                if name not in self._described:
                     self.describe(name, wording.describe_step_series(name))
             for start in range(0, len(rows), MAX_POINTS_IN_A_LINE):
                 steps, times, weights, *columns = np.array(
                     rows[start : start + MAX_POINTS_IN_A_LINE], float
                 ).T
                 values = dict(zip(names, columns, strict=True))
-                kept = None if (weights == 1).all() else weights
+                kept = weights if np.count_nonzero(weights != 1) else None
                 self.sink.append(
                     Points(origin, steps.astype(np.int64), times + self._clock_offset, values, kept)
                 )

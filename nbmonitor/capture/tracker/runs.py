@@ -7,6 +7,7 @@ from nbmonitor.capture.observations import (
     Ended,
     NewRunAsked,
     Observation,
+    RoutineStep,
     RunStarted,
     Sink,
     Tokens,
@@ -71,8 +72,9 @@ class Runs:
         self.places.clear()
 
     def flush(self) -> None:
-        for run in self._all:  # an evaluation can add a point to any earlier run
-            run.ledger.flush()
+        for run in (self.current, *self.running):
+            if run is not None:
+                run.ledger.flush()
 
     def run_of(self, parameters: Tokens) -> Training | None:
         return next((run for run in reversed(self._all) if run.tracks_of(parameters)), None)
@@ -84,10 +86,11 @@ class Runs:
         patience = _FIRST_TURN_STEPS if self.current.ledger.last_step == 0 else 1
         own_steps = all_steps = 0
         for count, observation in enumerate(later):
-            if type(observation) is Update:
-                if (place := self.places.get(observation.optimizer)) and place[0] is self.current:
+            update = observation.like if type(observation) is RoutineStep else observation
+            if type(update) is Update:
+                if (place := self.places.get(update.optimizer)) and place[0] is self.current:
                     return place[1]
-                own_steps += observation.optimizer == newcomer.optimizer
+                own_steps += update.optimizer == newcomer.optimizer
                 all_steps += 1
             is_boundary = isinstance(observation, Ended | NewRunAsked | RunStarted)
             if (

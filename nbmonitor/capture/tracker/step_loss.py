@@ -64,9 +64,13 @@ def accuracies(hits: Sequence[Reading | None], classes: int | None) -> dict[str,
         targets, top1, top5 = targets + counted, top1 + first, top5 + within_five
     if not targets:
         return {}
-    if classes is None or classes <= 5:
+    if not has_top5(classes):
         return {"top1": 100 * top1 / targets}
     return {"top1": 100 * top1 / targets, "top5": 100 * top5 / targets}
+
+
+def has_top5(classes: int | None) -> bool:
+    return classes is not None and classes > 5
 
 
 def _unscaled(backward: Backward) -> float:

@@ -22,6 +22,7 @@ class Tracker:
         self._queue: deque[Observation] = deque()
         self._pending = PendingBackwards()
         self._evaluations = Evaluations(self.runs.run_of)
+        self._repeated: Update | None = None  # what the latest steps in the queue are all like
         self._backward_awaits_step = False
         self._just_stepped: tuple[Training, Track, set[int]] | None = None  # with the optimizers that did
         self._step_began: float | None = None
@@ -74,14 +75,17 @@ class Tracker:
         """Parameters that changed by hand become an update like any other, once for each backward."""
         for observation in observations:
             kind = type(observation)
+            if kind is not RoutineStep and kind is not seen.Logged:
+                self._repeated = None
             if kind is seen.Backward or kind is Update:
                 self._backward_awaits_step = kind is seen.Backward
             elif type(observation) is RoutineStep:
                 self._backward_awaits_step = False
-                if not (self._queue and _is_alike(self._queue[-1], observation)):
+                if observation.like is not self._repeated:
                     # The first in a row takes the long way, which closes whatever came before it.
-                    self._queue += (observation.call, observation.backward())
-                    observation = observation.update()
+                    self._repeated = observation.like
+                    self._queue += observation.spelled_out()
+                    continue
             elif isinstance(observation, seen.ParametersChecked):
                 if not (self._backward_awaits_step and value_of(observation.changed)):
                     continue
@@ -123,7 +127,7 @@ class Tracker:
         if place and began and place[0].repeat(place[1], step, began):
             self._step_began = step.time
         else:
-            self._queue.extendleft((step.update(), step.backward(), step.call))
+            self._queue.extendleft(reversed(step.spelled_out()))
 
     def _is_companion(self, update: Update) -> bool:
         if self._just_stepped is None or self._pending.backwards:
@@ -234,12 +238,6 @@ class Tracker:
         if run is not None and run.epochs.current is self._ended_early:
             run.epochs.close()
         self._just_stepped = self._ended_early = None
-
-
-def _is_alike(earlier: Observation, step: RoutineStep) -> bool:
-    if type(earlier) is RoutineStep:
-        return earlier.like is step.like
-    return type(earlier) is Update and earlier.optimizer == step.like.optimizer
 
 
 def _start_of(backward: seen.Backward | None, fallback: float) -> float:

@@ -1,11 +1,13 @@
 """One run's steps."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nbmonitor.capture.observations import (
     Backward,
     LayersMeasured,
+    Number,
     RoutineStep,
     ScaleUpdated,
     Sink,
@@ -17,7 +19,7 @@ from nbmonitor.capture.tracker import wording
 from nbmonitor.capture.tracker.epochs import Epochs
 from nbmonitor.capture.tracker.ledger import Ledger
 from nbmonitor.capture.tracker.sets import Sets
-from nbmonitor.capture.tracker.step_loss import accuracies, classifier_calls, ratio, step_loss
+from nbmonitor.capture.tracker.step_loss import accuracies, classifier_calls, has_top5, ratio, step_loss
 from nbmonitor.capture.tracker.suspicions import Suspicions
 
 
@@ -42,7 +44,8 @@ class Training:
         self._rate_names: dict[tuple[Track, int, int], str] = {}
         self._rates_in_step: list[tuple[float, float | None]] = []
         self._overflow_step: int | None = None
-        self._latest_values: dict[str, float] = {}
+        self._repeated_rates: Sequence[float] | None = None
+        self._repeated_rate_values: dict[str, float] = {}
 
     def tracks_of(self, parameters: Tokens) -> list[Track]:
         return [track for track in self.tracks if not track.parameters.isdisjoint(parameters)]
@@ -80,32 +83,36 @@ class Training:
             values[f"train/grad_norm{_suffix(number)}"] = norm
         self._add_update(values, track, update, step)
         ledger.add(step, update.time, values, weight)
-        self._latest_values = values if track is self.tracks[0] else {}
+        self._repeated_rates = None
         return opens_step
 
     def repeat(self, track: Track, step: RoutineStep, began: float) -> bool:
         """Record a step just like the one before it, cheaply. Return False if it needs `step` after all."""
-        call, ledger, values = step.call, self.ledger, self._latest_values
-        scores = accuracies((call.hits,), call.classes)
-        if not (scores and "train/top1" in values and "train/lr" in values and ledger.last_step is not None):
+        (loss, score), ledger, batch = step.value, self.ledger, step.batch
+        targets = score[0] if type(score) is list else score
+        if track.suffix or ledger.last_step is None or not (targets and math.isfinite(loss)):
             return False
-        if not math.isfinite(call.value.value):
+        if not self.epochs.continues(batch):
             return False
-        if len(values) != 3 + len(scores) + (call.batch is not None) or not self.epochs.continues(call.batch):
-            return False
-        values["train/loss"], values["train/top1"] = call.value.value, scores["top1"]
-        values["train/lr"], values["train/step_time"] = step.rate, max(step.time - began, step.wait)
-        if "top5" in scores:
-            values["train/top5"] = scores["top5"]
-        if call.batch is not None:
+        values = {"train/loss": loss}
+        if type(score) is list:
+            values["train/top1"] = 100 * score[1] / targets
+            if has_top5(step.like_call.classes):
+                values["train/top5"] = 100 * score[2] / targets
+        values["train/step_time"] = seconds = max(step.time - began, step.wait)
+        if batch is not None:
             values["train/data_wait"] = step.wait
-        if call.targets is not None:
-            self.sets.widen(*call.targets)
-        self.epochs.count(
-            (call.batch and call.batch.samples) or call.rows, values["train/step_time"], step.time
-        )
+        if step.norm is not None:
+            values["train/grad_norm"] = step.norm.value
+        if step.rates != self._repeated_rates:
+            self._repeated_rates, self._rates_in_step = step.rates, []
+            self._repeated_rate_values = self._rate_values(track, step.rate_pairs())
+        values.update(self._repeated_rate_values)
+        if step.targets is not None:
+            self.sets.widen(*step.targets)
+        self.epochs.count((batch and batch.samples) or step.rows, seconds, step.time)
         ledger.last_step = track.last_step = ledger.last_step + 1
-        ledger.add(ledger.last_step, step.time, values, call.item_count())
+        ledger.add(ledger.last_step, step.time, values, targets)
         return True
 
     def companion_step(self, track: Track, update: Update, norms: list[float]) -> None:
@@ -154,8 +161,9 @@ class Training:
             values[f"train/{metric}{track.suffix}"] = percent
         return sum([call.item_count() for call in calls])
 
-    def _add_update(self, values: dict[str, float], track: Track, update: Update, step: int) -> None:
-        for group, (rate, first_rate) in enumerate(update.rates):
+    def _rate_values(self, track: Track, groups: list[tuple[Number, float | None]]) -> dict[str, float]:
+        values = {}
+        for group, (rate, first_rate) in enumerate(groups):
             # The first rate tells groups apart while a warm-up holds them all at zero.
             rates, place = (value_of(rate), first_rate), (track, track.companions, group)
             if place not in self._rate_names and rates not in self._rates_in_step:
@@ -163,6 +171,10 @@ class Training:
             if place in self._rate_names:
                 values[self._rate_names[place]] = rates[0]
                 self._rates_in_step.append(rates)
+        return values
+
+    def _add_update(self, values: dict[str, float], track: Track, update: Update, step: int) -> None:
+        values.update(self._rate_values(track, update.rates))
         if update.found_inf is not None and update.found_inf.value and self._overflow_step != step:
             self._overflow_step = step
             self.ledger.event(
