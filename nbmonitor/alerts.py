@@ -31,6 +31,10 @@ class Alerts:
         self.cell_number: Callable[[str], int | None] = lambda _: None  # from a code object's file name
         settings.observe(lambda _: self.check_ids(), ["ignore", "stop_on"])
 
+    @property
+    def may_stop_training(self) -> bool:
+        return bool(self._settings.stop_on)
+
     def check_ids(self) -> None:
         """A misspelt id would quietly do nothing."""
         if given := {*self._settings.ignore, *self._settings.stop_on}:

@@ -34,30 +34,36 @@ class Curve:
         if not len(values):
             return
         self.count += len(values)
-        self.total += float(values.sum())
+        self.total += float(np.add.reduce(values))
         self.last_step = int(steps[-1])
         if len(self.first) < _FIRST:
             self.first = np.concatenate([self.first, values[: _FIRST - len(self.first)]])
         self.recent = np.concatenate([self.recent, values[-_RECENT:]])[-_RECENT:]
         while len(values):
-            total, count = self._unfinished
-            taken = min(self.width - count, len(values))
-            self._unfinished = total + float(values[:taken].sum()), count + taken
-            if count + taken == self.width:
-                self._finish_stretch(int(steps[taken - 1]))
+            taken = (_STRETCHES - len(self.means)) * self.width - self._unfinished[1]
+            self._fill_stretches(steps[:taken], values[:taken])
             steps, values = steps[taken:], values[taken:]
+            if len(self.means) == _STRETCHES:
+                self.means, self.ends = self.means.reshape(-1, 2).mean(1), self.ends[1::2]
+                self.width *= 2
 
-    def _finish_stretch(self, step: int) -> None:
-        self.means = np.append(self.means, self._unfinished[0] / self.width)
-        self.ends, self._unfinished = np.append(self.ends, step), (0.0, 0)
-        if len(self.means) == _STRETCHES:
-            self.means, self.ends = self.means.reshape(-1, 2).mean(1), self.ends[1::2]
-            self.width *= 2
+    def _fill_stretches(self, steps: Integers, values: Floats) -> None:
+        (total, count), width = self._unfinished, self.width
+        sums = np.add.reduceat(values, [0, *range(width - count, len(values), width)])
+        sums[0] += total
+        finished, left = divmod(count + len(values), width)
+        self._unfinished = float(sums[-1]) if left else 0.0, left
+        if finished:
+            self.means = np.concatenate([self.means, sums[:finished] / width])
+            self.ends = np.concatenate([self.ends, steps[width - count - 1 :: width]])
 
     def near(self, step: int) -> float:
         """The level over the few stretches that end at a step."""
         end = max(1, int(np.searchsorted(self.ends, step, side="right")))
         return float(self.means[max(0, end - max(1, len(self.means) // 32)) : end].mean())
+
+    def has_been_below(self, level: float, points: int) -> bool:
+        return bool(np.count_nonzero(self.means < level)) and self.lowest(points)[0] < level
 
     def lowest(self, points: int) -> tuple[float, int]:
         """The lowest mean over about that many points, and the step at which it ends."""

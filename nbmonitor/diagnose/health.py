@@ -2,6 +2,7 @@
 
 import dataclasses
 import linecache
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -110,7 +111,7 @@ class Health:
             start, self._until_judging = start + len(steps), self._until_judging - len(steps)
             if not self._until_judging:
                 count = self._curves.by_name["train/loss"].count
-                self._until_judging = int(np.clip(count * _GAP_SHARE, _LEAST_GAP, _MOST_GAP))
+                self._until_judging = min(max(int(count * _GAP_SHARE), _LEAST_GAP), _MOST_GAP)
                 yield from self._judge()
         if self._curves.not_finite and self._curves.not_finite.in_a_row:
             yield from self._judge()
@@ -131,7 +132,7 @@ class Health:
         steps, values = points.steps[part], points.values["train/loss"][part]
         curves, loss = self._curves, self._curves.by_name["train/loss"]
         bad = ~np.isfinite(values)
-        for index in np.flatnonzero(bad):
+        for index in bad.nonzero()[0]:
             sign = self._bad_losses.pop(int(steps[index]), None)
             if sign is not None and sign.all_ignored:
                 bad[index] = False
@@ -149,10 +150,10 @@ class Health:
         loss.add(*_finite(steps, values))
 
     def _judge(self) -> Iterator[Found]:
-        for rule in list(self._rules):
-            with np.errstate(all="ignore"):
-                card = rule(self._curves) if rule in self._rules else None
-            if card is not None:
+        with np.errstate(all="ignore"):
+            verdicts = [(rule, rule(self._curves)) for rule in self._rules]
+        for rule, card in verdicts:
+            if card is not None and rule in self._rules:
                 self._rules.remove(rule)
                 if rule in _CURVE_RULES[:3]:
                     self._rules = [other for other in self._rules if other in _CURVE_RULES[:2]]
@@ -169,7 +170,20 @@ class Health:
 
 def _finite(steps: Integers, values: Floats) -> tuple[Integers, Floats]:
     kept = np.isfinite(values)
-    return steps[kept], values[kept]
+    return (steps, values) if np.count_nonzero(kept) == len(kept) else (steps[kept], values[kept])
+
+
+def concerns_health(record: Record) -> bool:
+    if isinstance(record, Points):
+        return any(name in record.values for name in ("train/loss", "train/loss/1", *_WATCHED))
+    return isinstance(record, Event | Revision | StatusChange)
+
+
+def can_wait(record: Record) -> bool:
+    """Whether the record tells only of ordinary steps, on which the verdict may come a little later."""
+    if isinstance(record, Points):
+        return "train/loss" in record.values and math.isfinite(sum(record.values["train/loss"].tolist()))
+    return isinstance(record, Event) and record.kind == "epoch"
 
 
 def cards_for_records(records: Iterable[Record]) -> list[CardShown]:

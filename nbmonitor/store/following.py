@@ -9,17 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from nbmonitor.store.codec import decode
 from nbmonitor.store.digest import Digest
 from nbmonitor.store.folders import record_files
+from nbmonitor.store.gathering import gathered
 from nbmonitor.store.names import LAYER_PREFIX, SYSTEM_PREFIX
 from nbmonitor.store.reader import whole_lines
-from nbmonitor.store.records import Heartbeat, Points, Progress, Record, Revision
+from nbmonitor.store.records import Points, Record, Revision
 
 _STRETCH_BYTES = 256 * 1024
-_GATHERED_STEPS = 8192
 _KEPT_EXCERPTS = 4
 # A file's header and the run's name are read even when the time is up.
 _OPENING_LINES = 2
@@ -83,7 +81,7 @@ class FollowedRun:
             for path, stretches in self._stretches.items():
                 if selection.rank in (None, self.digest.outline.ranks.get(path.stem)):
                     records = _selected(path, stretches, offsets.get(path, 0), selection)
-                    for record in _gathered(records):
+                    for record in gathered(records):
                         digest.add(path.stem, record)
                     offsets[path] = stretches[-1].end
             self._excerpts[selection] = digest, offsets
@@ -109,7 +107,7 @@ class FollowedRun:
                     stretches[-1].cover(record)
                     yield record
 
-        for record in _gathered(records()):
+        for record in gathered(records()):
             self.digest.add(path.stem, record)
         return not is_cut_short
 
@@ -133,42 +131,3 @@ def _selected(path: Path, stretches: list[_Stretch], offset: int, selection: Sel
                 yield Points(record.origin, record.steps[kept], record.times[kept], values)
             if (at := at + len(line)) >= stretch.end:
                 break
-
-
-def _gathered(records: Iterator[Record]) -> Iterator[Record]:
-    """Join small blocks of the same series: a training writes many, and each costs as much as a large one."""
-    waiting: dict[object, list[Points]] = {}
-    names: set[str] = set()
-    count = 0
-    for record in records:
-        if isinstance(record, Progress | Heartbeat):
-            yield record
-            continue
-        kind = (record.origin, record.weights is None, *record.values) if isinstance(record, Points) else None
-        would_reorder = (
-            isinstance(record, Points) and kind not in waiting and not names.isdisjoint(record.values)
-        )
-        if kind is None or would_reorder or count > _GATHERED_STEPS:
-            yield from map(_joined, waiting.values())
-            waiting, names, count = {}, set(), 0
-        if isinstance(record, Points):
-            waiting.setdefault(kind, []).append(record)
-            names.update(record.values)
-            count += len(record.steps)
-        else:
-            yield record
-    yield from map(_joined, waiting.values())
-
-
-def _joined(blocks: list[Points]) -> Points:
-    first = blocks[0]
-    if len(blocks) == 1:
-        return first
-    weights = [block.weights for block in blocks if block.weights is not None]
-    return Points(
-        first.origin,
-        np.concatenate([block.steps for block in blocks]),
-        np.concatenate([block.times for block in blocks]),
-        {name: np.concatenate([block.values[name] for block in blocks]) for name in first.values},
-        np.concatenate(weights) if weights else None,
-    )

@@ -85,7 +85,8 @@ class Outline:
 
     def _add_points(self, writer: str, points: Points) -> None:
         for name in points.values:
-            self.origins[name] = max(self.origins.get(name, points.origin), points.origin, key=ORIGINS.index)
+            if (known := self.origins.setdefault(name, points.origin)) != points.origin:
+                self.origins[name] = max(known, points.origin, key=ORIGINS.index)
         last = int(points.steps.max())
         self.last_step = last if self.last_step is None else max(self.last_step, last)
         self._hear(writer, float(points.times[-1]))

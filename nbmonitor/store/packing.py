@@ -1,8 +1,9 @@
 """Columns of numbers as JSON: small, exact, and readable without parsing each number."""
 
-import base64
+import binascii
 import math
 import operator
+from array import array
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,13 @@ _INTEGER_TYPES = ("i1", "i2", "i4", "i8")
 def pack_integers(column: Integers) -> Packed:
     """Store the first value and the gaps, which for steps are nearly always one constant."""
     first = int(column[0])
-    gaps = np.diff(column)
-    if len(gaps) == 0 or (gaps == gaps[0]).all():
-        return {"first": first, "gap": int(gaps[0]) if len(gaps) else 0}
-    kind = next(kind for kind in _INTEGER_TYPES if (gaps.astype(kind) == gaps).all())
-    return {"first": first, kind: _to_text(gaps, kind)}
+    gaps = (column[1:] - column[:-1]).astype("<i8", copy=False)
+    if _is_constant(exact := gaps.tobytes()):
+        return {"first": first, "gap": int(gaps[0]) if exact else 0}
+    for kind in _INTEGER_TYPES[:-1]:
+        if (narrow := gaps.astype(f"<{kind}")).astype("<i8").tobytes() == exact:
+            return {"first": first, kind: _to_text(narrow.tobytes())}
+    return {"first": first, "i8": _to_text(exact)}
 
 
 def unpack_integers(packed: Packed, count: int, most: float) -> Integers:
@@ -43,12 +46,14 @@ def unpack_integers(packed: Packed, count: int, most: float) -> Integers:
 
 def pack_floats(column: Floats) -> Packed:
     """Use one number for a constant, and 32 bits where that loses nothing."""
-    first = float(column[0])
-    if math.isfinite(first) and (column == first).all():
+    first, exact = float(column[0]), column.astype("<f8", copy=False).tobytes()
+    if _is_constant(exact) and math.isfinite(first):
         return {"all": first}
-    with np.errstate(all="ignore"):
-        kind = "f4" if np.array_equal(column.astype("f4"), column, equal_nan=True) else "f8"
-    return {kind: _to_text(column, kind)}
+    if array("f", [first])[0] == first or math.isnan(first):
+        with np.errstate(all="ignore"):
+            if (narrow := column.astype("<f4")).astype("<f8").tobytes() == exact:
+                return {"f4": _to_text(narrow.tobytes())}
+    return {"f8": _to_text(exact)}
 
 
 def unpack_floats(packed: Packed, count: int) -> Floats:
@@ -58,14 +63,19 @@ def unpack_floats(packed: Packed, count: int) -> Floats:
         return _from_text(packed, ("f4", "f8"), count).astype(np.float64)
 
 
-def _to_text(column: NDArray[Any], kind: str) -> str:
-    return base64.b64encode(column.astype(f"<{kind}").tobytes()).decode("ascii")
+def _is_constant(numbers: bytes) -> bool:
+    """Comparing bytes is exact, and for a short column far cheaper than numpy."""
+    return numbers[8:] == numbers[:-8]
+
+
+def _to_text(numbers: bytes) -> str:
+    return binascii.b2a_base64(numbers, newline=False).decode("ascii")
 
 
 def _from_text(packed: Packed, kinds: tuple[str, ...], count: int) -> NDArray[Any]:
     for kind in kinds:
         if kind in packed:
-            column = np.frombuffer(base64.b64decode(packed[kind]), f"<{kind}")
+            column = np.frombuffer(binascii.a2b_base64(packed[kind]), f"<{kind}")
             if len(column) == count:
                 return column
     raise ValueError(f"the column does not hold {count} numbers")

@@ -68,17 +68,21 @@ def _has_risen(loss: Curve, curves: Curves) -> bool:
         return False
     if _creeps_up(loss, max(float(loss.first.mean()), chance)):
         return True
-    return loss.lowest(_WINDOW)[0] < 0.75 * chance and _stays_above(
+    return loss.has_been_below(0.75 * chance, _WINDOW) and _stays_above(
         loss.recent[-_LONG_WINDOW:], 0.95 * chance
     )
 
 
 def _creeps_up(loss: Curve, start: float) -> bool:
+    if loss.means[-len(loss.means) // 4 :].max() <= 1.05 * start:
+        return False
     quarters = [quarter.mean() for quarter in np.array_split(loss.means, 4)]
     fall, noise = fall_of(loss.means)
     return bool((np.diff(quarters) > 0).all() and -fall > 6 * noise and quarters[-1] > 1.05 * start)
 
 
 def _stays_above(values: Floats, bar: float) -> bool:
+    if np.count_nonzero(values > bar) < len(values) // 2:  # a healthy run is spared the sorting
+        return False
     earlier, later = (np.median(half) for half in np.array_split(values, 2))
     return bool(np.quantile(values, 0.25) > bar and later > 0.8 * earlier)

@@ -30,15 +30,16 @@ def loss_not_improving(curves: Curves) -> Verdict | None:
     if loss is None or curves.takes_turns or (chance := _chance(curves, loss)) is None:
         return None
     level, described = chance
-    judged = loss.means[loss.ends >= _end_of_warm_up(curves)]
+    if not _has_had_time(curves, loss, len(loss.means)) or loss.has_been_below(_HAS_LEARNED * level, 50):
+        return None
+    warmed_up = _end_of_warm_up(curves)
+    judged = loss.means[loss.ends >= warmed_up]
     if len(judged) < 5 or not _has_had_time(curves, loss, len(judged)):
         return None
     now = float(judged[len(judged) // 2 :].mean())
-    if now < _NEAR_CHANCE * level or loss.lowest(50)[0] < _HAS_LEARNED * level:
+    if now < _NEAR_CHANCE * level:
         return None
-    is_overdue = (
-        loss.last_step - _end_of_warm_up(curves) > _LONG_PATIENCE_STEPS and abs(now / level - 1) < 0.005
-    )
+    is_overdue = loss.last_step - warmed_up > _LONG_PATIENCE_STEPS and abs(now / level - 1) < 0.005
     if not (is_overdue or _is_flat(curves, judged, level) or _only_memorises(curves, level)):
         return None
     rate, accuracy = curves.get("train/lr"), curves.get("train/top1")
