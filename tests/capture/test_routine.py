@@ -98,6 +98,25 @@ def test_a_loop_with_the_usual_trimmings_settles_and_is_soon_back_in_each_epoch(
     assert kernel.value("in_routine.count(False)") <= 8 + 2 * 12
 
 
+def test_layers_are_measured_on_time_in_a_routine(kernel):
+    run_training(
+        kernel,
+        """
+        routine, in_routine = nbmonitor.monitor.the_monitor().seams._routine, 0
+        nbmonitor.watch(model, every=15)
+        for step, (x, y) in enumerate(DataLoader(train_set, 4)):
+            if step % 15 == 0:
+                note("layers/0/weight_norm", torch.cat([p.flatten() for p in model[0].parameters()]).norm())
+            in_routine += routine.pattern is not None
+            train_step(x, y)
+        """,
+    )
+
+    assert_matches_truth(kernel)
+    assert steps(kernel, "layers/0/weight_norm") == [0, 15, 30, 45]
+    assert kernel.value("in_routine") >= 30
+
+
 def test_steps_of_a_large_output_are_routine_between_those_that_are_scored(kernel):
     run_training(
         kernel,

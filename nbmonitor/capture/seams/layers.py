@@ -28,6 +28,9 @@ class _Watched:
     updates: dict[Tokens, int] = field(default_factory=dict)  # so far, of each set of parameters
     snapshots: dict[str, _Snapshot] = field(default_factory=dict)
 
+    def is_due(self, trained: Tokens) -> bool:
+        return self.updates.get(trained, 0) % self.every == 0
+
 
 class LayerWatch:
     """Nothing is attached to the model, so it can still be pickled, copied and compiled."""
@@ -46,6 +49,9 @@ class LayerWatch:
         prefix = next(p for n in range(len(others) + 1) if (p := f"model{n + 1}." if n else "") not in taken)
         self.watching = [*others, _Watched(weakref.ref(model), every, prefix)]
 
+    def is_due(self, trained: Tokens) -> bool:
+        return any(watched.is_due(trained) for watched in self.watching)
+
     def before_update(
         self, trained: Tokens, scale: Tensor | None = None, *, gradients_ready: bool = True
     ) -> None:
@@ -54,7 +60,7 @@ class LayerWatch:
         with self._feature:
             for watched in self.watching:
                 watched.snapshots = {}
-                if watched.updates.get(trained, 0) % watched.every == 0:
+                if watched.is_due(trained):
                     watched.snapshots = {
                         name: _Snapshot(
                             [weight.clone() for weight in _views(parameters)],

@@ -89,9 +89,8 @@ class OptimizerSeam:
         is_plain = self._rhythm.is_plain
         self._by_hand.stop()
         self._rhythm.stepped()
-        if self._layers.watching:
-            self._layers.after_update(parameters, now)
-        elif is_plain:
+        self._layers.after_update(parameters, now)
+        if is_plain:
             self._routine.consider(optimizer, update)
         self._on_step(optimizer, update)
 
@@ -151,12 +150,17 @@ class OptimizerSeam:
 
     def _before_routine_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> bool:
         self._stepping = True
-        return len(args) == 1 and not (kwargs or self._layers.watching)
+        if self._layers.watching and self._layers.is_due(self._identity(optimizer)[2]):
+            return False
+        return len(args) == 1 and not kwargs
 
     def _after_routine_step(self, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> bool:
-        if self._stepping and not self._routine.takes_update(optimizer):
-            return False
-        self._stepping = False
+        if self._stepping:
+            if not self._routine.takes_update(optimizer):
+                return False
+            self._stepping = False
+            if self._layers.watching:
+                self._layers.after_update(self._identity(optimizer)[2], perf_counter())
         return True
 
     def _clearing(self, args: Args, kwargs: Kwargs) -> None:
