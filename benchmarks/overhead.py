@@ -6,9 +6,7 @@ import click
 
 from benchmarks.kernel import Execute, kernel
 
-_IMPORTS = "import time, psutil\nfrom benchmarks.workloads import *"
-# Without mapped files, such as torch's libraries, which the system drops and reads back as it likes.
-_OWN_MEMORY = "(memory := psutil.Process().memory_info()).rss - getattr(memory, 'shared', 0)"
+_IMPORTS = "import time\nfrom benchmarks.workloads import *"
 _ROUNDS = 7
 _TINY_STEPS = 5000
 
@@ -70,10 +68,10 @@ def long() -> None:
 def memory() -> None:
     with kernel() as execute:
         execute(f"{_IMPORTS}\nworkload = tiny_mlp()\ntrain(workload, 1000)")
-        before = execute(_OWN_MEMORY)
+        before = execute("own_memory()")
         execute("%load_ext nbmonitor")
         execute("train(workload, 1_000_000)")
-        grown = execute(_OWN_MEMORY) - before
+        grown = execute("own_memory()") - before
         points = execute("import nbmonitor\nlen(nbmonitor.current_run().series('train/loss'))")
     print(f"{points:,} steps: the kernel grew by {grown / 1e6:.0f} MB")
 

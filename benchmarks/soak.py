@@ -1,4 +1,4 @@
-"""One run of ten million real steps, in one cell with a live dashboard: `python -m benchmarks.soak`."""
+"""One run of ten million real steps, in one cell with everything on: `python -m benchmarks.soak`."""
 
 from statistics import median
 
@@ -21,24 +21,25 @@ for _ in range({blocks}):
     ours = block({block}, optimizer)
     with torch.no_grad():
         torch.nn.functional.cross_entropy(model(held_out), y)
+    nbmonitor.log({"blocks": len(marks)})
     with nbmonitor.paused():
         bare = block({block} // 20, optimizer)
-    marks.append((ours / bare, process.memory_info().rss - before))
+    marks.append((ours / bare, own_memory() - before))
 marks
 """
 # The smallest model that there is, so that ten million steps take minutes and not hours.
 _SETUP = """
-import time, psutil, torch
-torch.set_num_threads(1)
+import time, torch
 x, held_out, y = torch.eye(8), torch.eye(8), torch.arange(8)
 model = torch.nn.Linear(8, 8, bias=False)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 model(x).sum().backward()
-process = psutil.Process()
-before = process.memory_info().rss
+from benchmarks.workloads import own_memory
+before = own_memory()
 %load_ext nbmonitor
 %config PlainTextFormatter.max_seq_length = 0
 import nbmonitor
+nbmonitor.watch(model, every=1000)
 """
 
 

@@ -18,6 +18,7 @@ def _timed(function: Callable[..., Any]) -> Callable[..., Any]:
     def timed(*args: Any) -> Any:
         global _seconds, _depth
         _depth += 1
+        time.thread_time()  # from cold caches, the first reading takes longer than most of what it times
         started = time.thread_time()
         try:
             return function(*args)

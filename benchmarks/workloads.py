@@ -1,9 +1,10 @@
-"""The trainings that `overhead.py` runs inside a kernel."""
+"""The trainings that the benchmarks run inside a kernel."""
 
 import tempfile
 from collections.abc import Callable
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -12,6 +13,12 @@ from torch.utils.tensorboard import SummaryWriter
 torch.set_num_threads(1)
 
 Workload = tuple[nn.Module, Any]  # a model, and batches that can be walked again and again
+
+
+def own_memory() -> int:
+    """Without mapped files, such as torch's libraries, which the system drops and reads back as it likes."""
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def tiny_mlp() -> Workload:
