@@ -17,6 +17,7 @@ IN_DATASET = "/env/site-packages/torch/utils/data/_utils/fetch.py"
         ("", " "),
         ("", "dlopen("),
         ("", "lib"),
+        ("RuntimeError: File mapping failed: ", " "),
         ("MemoryWarning: Unable to allocate ", "1"),
         ("ValueError: Found no valid file for the classes ", " "),
     ],

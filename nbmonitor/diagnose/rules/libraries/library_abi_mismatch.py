@@ -150,7 +150,7 @@ def library_abi_mismatch(failure: Failure) -> Finding | None:
     if finding.clue.message.kind.endswith("Warning") or "xFormers" in finding.clue.quote:
         optional = "Failed to load image Python extension" in finding.clue.quote
         finding = replace(finding, severity="note" if optional else "warning")
-    library = re.search(r"\blib[\w+-]+\.so[.\d]*", finding.clue.quote)
+    library = re.search(r"\blib[\w+-]{1,60}\.so[.\d]*", finding.clue.quote)
     copies = find_copies(failure, library[0]) if library else None
     evidence = {
         "Installed": failure.probe(installed_versions, "torch", "torchvision", "torchaudio", "numpy"),

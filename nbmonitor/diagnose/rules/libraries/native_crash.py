@@ -42,7 +42,7 @@ _SIGNALS = {
         rf"|\bSIGABRT\b|Aborted \(core dumped\)|Abort trap: 6|Python error: Aborted|zsh: abort\b"
         rf"|{_STATUS}(?:134|-6|-1073740(?:791|940)|3221226(?:505|356))\b"
         r"|(?i:0xC0000(?:409|374|0FD))|Windows fatal exception: stack overflow"
-        r"|libc\+\+abi\S* terminating|已放弃 ?\(核心已转储",
+        r"|libc\+\+abi(?:\.dylib)?: terminating|已放弃 ?\(核心已转储",
         "Compiled code found its own state broken and stopped the process. The "
         "lines just before may say why.",
     ),

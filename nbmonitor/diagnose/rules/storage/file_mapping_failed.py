@@ -27,7 +27,7 @@ def file_mapping_failed(failure: Failure) -> Finding | None:
     cannot map `</torch_...>`, where each tensor from a worker takes one mapping.
     """
     if clue := failure.find(
-        r"File mapping failed: ?\s*(?P<path>[^\n]+?)(?= Stacktrace| C\+\+ context| Current pipe|\s*\n|\s*$)"
+        r"File mapping failed: (?P<path>\S[^\n]*?)(?= Stacktrace| C\+\+ context| Current pipe|\n|$)"
     ):
         return _from_dali(failure, clue)
     clue = failure.find(
