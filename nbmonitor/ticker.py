@@ -1,13 +1,20 @@
 """A background thread that does one thing regularly, and at once when asked."""
 
+import os
 import queue
+import sys
 import threading
+import time
+import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
 from nbmonitor.faults import Feature
 
 T = TypeVar("T")
+
+_PREFIX = "nbmonitor: "
+_IMPORT_PATIENCE_SECONDS = 2.0
 
 
 class Ticker:
@@ -19,7 +26,7 @@ class Ticker:
         self._stopping = False
         # Unlike a condition, a simple queue cannot be left locked by an interrupt.
         self._requests: queue.SimpleQueue[queue.SimpleQueue[None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name=f"nbmonitor: {name}", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=_PREFIX + name, daemon=True)
         self._thread.start()
 
     def wake(self) -> None:
@@ -56,3 +63,22 @@ def _next(waiting: "queue.SimpleQueue[T]", timeout: float) -> "T | None":
         return waiting.get(timeout=timeout)
     except queue.Empty:
         return None
+
+
+def _let_imports_end() -> None:
+    """A child that is forked in the middle of one of our imports would wait for that module for ever."""
+    deadline = time.monotonic() + _IMPORT_PATIENCE_SECONDS
+    for thread in threading.enumerate():
+        if thread.name.startswith(_PREFIX) and thread is not threading.current_thread():
+            while _is_importing(thread) and time.monotonic() < deadline:
+                time.sleep(0.002)
+
+
+def _is_importing(thread: threading.Thread) -> bool:
+    innermost = sys._current_frames().get(thread.ident or 0)
+    frames = traceback.walk_stack(innermost) if innermost else ()
+    return any(frame.f_code.co_filename == "<frozen importlib._bootstrap>" for frame, _ in frames)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_let_imports_end)
