@@ -9,6 +9,12 @@ from benchmarks.kernel import Execute, kernel
 _IMPORTS = "import time\nfrom benchmarks.workloads import *"
 _ROUNDS = 7
 _TINY_STEPS = 5000
+# About a minute each.
+_LONG_WORKLOADS = {
+    "convolutional net": ("convolutional_net", 2500, ""),
+    "transformer": ("transformer", 1000, ""),
+    "convolutional net, with a penalty in its loss": ("convolutional_net", 2500, "penalty=1e-4"),
+}
 
 
 def _clocked(execute: Execute, code: str) -> tuple[float, float]:
@@ -54,15 +60,19 @@ def tiny() -> None:
 
 
 def long() -> None:
-    for workload, steps in (("convolutional_net", 1000), ("transformer", 400)):
+    for name, (workload, steps, options) in _LONG_WORKLOADS.items():
         with kernel() as execute:
             execute(f"{_IMPORTS}\nfrom benchmarks import stopwatch\nstopwatch.install()\n%load_ext nbmonitor")
             execute(f"train(tiny_mlp(), 100)\nworkload = {workload}()")
             before = execute("stopwatch.seconds()")
-            wall, cpu = _clocked(execute, f"train(workload, {steps})")
-            share = (execute("stopwatch.seconds()") - before) / cpu
+            wall, cpu = _clocked(execute, f"train(workload, {steps}, {options})")
+            after = execute("stopwatch.seconds()")
             scored = execute("import nbmonitor\nlen(nbmonitor.current_run().series('train/top1'))")
-        print(f"{workload}: {wall / steps * 1e3:.0f} ms a step, {share:.2%} ours, {scored} of {steps} scored")
+        inside, beside = ((end - start) / cpu for start, end in zip(before, after, strict=True))
+        print(
+            f"{name}: {wall / steps * 1e3:.0f} ms a step, {inside + beside:.2%} ours ({inside:.2%} on the "
+            f"training thread, {beside:.2%} beside it), {scored} of {steps} steps scored"
+        )
 
 
 def memory() -> None:

@@ -37,6 +37,6 @@ def install() -> None:
         setattr(owner, name, _timed(getattr(owner, name)))
 
 
-def seconds() -> float:
+def seconds() -> tuple[float, float]:
     """Our time on the training thread, and all the time of every other thread."""
-    return _seconds + time.process_time() - time.thread_time()
+    return _seconds, time.process_time() - time.thread_time()

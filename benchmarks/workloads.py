@@ -44,7 +44,10 @@ def transformer() -> Workload:
     return model, DataLoader(data, batch_size=4)
 
 
-def train(workload: Workload, steps: int, after_step: Callable[..., None] | None = None) -> None:
+def train(
+    workload: Workload, steps: int, after_step: Callable[..., None] | None = None, penalty: float = 0.0
+) -> None:
+    """A `penalty` keeps the loop out of capture's routine."""
     model, batches = workload
     optimizer, criterion = torch.optim.SGD(model.parameters(), lr=0.01), nn.CrossEntropyLoss()
     step = 0
@@ -53,7 +56,7 @@ def train(workload: Workload, steps: int, after_step: Callable[..., None] | None
             optimizer.zero_grad()
             logits = model(x)
             loss = criterion(logits, y if y.dim() == 1 else y.flatten())
-            loss.backward()
+            (loss + penalty * logits.square().mean() if penalty else loss).backward()
             optimizer.step()
             if after_step:
                 after_step(step, loss, logits, y, optimizer)
