@@ -21,7 +21,7 @@ for _ in range({blocks}):
     ours = block({block}, optimizer)
     with torch.no_grad():
         torch.nn.functional.cross_entropy(model(held_out), y)
-    nbmonitor.log({"blocks": len(marks)})
+    nbmonitor.log(dict(blocks=len(marks)))
     with nbmonitor.paused():
         bare = block({block} // 20, optimizer)
     marks.append((ours / bare, own_memory() - before))

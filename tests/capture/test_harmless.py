@@ -335,22 +335,21 @@ def test_the_stop_button_stops_a_training(kernel):
     assert kernel.value("nbmonitor.current_run().status") == "interrupted"
 
 
-def test_a_child_that_is_forked_while_our_thread_imports_a_module_can_import_it_too(kernel, tmp_path):
+def test_a_child_that_is_forked_while_our_thread_imports_a_module_can_import_it_too(tmp_path):
     (tmp_path / "slow_module.py").write_text("import time\ntime.sleep(0.3)\nREADY = 7")
-    kernel.run("""
+    script = textwrap.dedent("""
         import importlib, os, signal, sys
         from nbmonitor.ticker import Ticker
-        sys.path.insert(0, os.getcwd())
-        ticker = Ticker("importing", lambda: importlib.import_module("slow_module"), 0.01)
+        Ticker("importing", lambda: importlib.import_module("slow_module"), 0.01)
         while "slow_module" not in sys.modules:
             pass
         if (child := os.fork()) == 0:
-            signal.alarm(20)
+            signal.alarm(10)
             os._exit(importlib.import_module("slow_module").READY)
-        ticker.stop(10)
+        sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """)
 
-    assert kernel.value("os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])") == 7
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 7
 
 
 def test_a_forked_child_neither_blocks_on_our_locks_nor_writes_to_the_run(kernel):
