@@ -10,6 +10,7 @@ from nbmonitor.store.loading import StackLine
 
 Loop = tuple[CodeType, int]
 
+_OUTERMOST = ("<module>", "<cell line")  # the second is from IPython 7
 _HELD_OUT_WORDS = frozenset({"val", "valid", "validation", "dev", "test", "eval"})
 
 
@@ -19,7 +20,7 @@ def site_of(frame: FrameType | None) -> Site:
     while frame is not None:
         code = frame.f_code
         site.append((code, frame.f_lasti))
-        if code.co_name == "<module>":
+        if code.co_name.startswith(_OUTERMOST):
             break
         frame = frame.f_back
     return tuple(site)
