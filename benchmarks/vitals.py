@@ -220,9 +220,9 @@ def cost() -> None:
     """The CPU time of the watchdog's thread and of the crash record's."""
     clock = "sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in watching)"
     for name, code in (
-        ("Idle cell", "time.sleep(0.1)"),
         ("Training", "step(device_seconds=0)"),
         ("Training with 8 workers", "step(*next(source))"),
+        ("A cell that does not train", "time.sleep(0.1)"),
     ):
         with kernel() as execute:
             execute(_SETUP + "source = batches(Images(), num_workers=8)")

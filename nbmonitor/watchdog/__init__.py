@@ -10,7 +10,6 @@ import time
 from typing import TYPE_CHECKING
 
 from nbmonitor.ticker import Ticker
-from nbmonitor.vitals.forks import let_imports_finish_before_forks
 from nbmonitor.watchdog.post import Cell, Post
 
 if TYPE_CHECKING:
@@ -32,7 +31,6 @@ class Watchdog:
     def start(self) -> None:
         """Capture is turned on. The calling thread is the one to watch."""
         self._is_started = True
-        let_imports_finish_before_forks()
         self.cell_began()
         self._update_thread()
 

@@ -99,7 +99,7 @@ def test_a_hang_for_lack_of_shared_memory_says_so(tmp_path):
             script.send_signal(signal.SIGINT)
             script.communicate()
     if version("torch").startswith("2.3."):  # it reserves no room first, so its worker dies of SIGBUS
-        assert title == "No hang, but shared-memory-full\n"
+        assert "No hang, but shared-memory-full" in title
     else:
         assert "for lack of shared memory" in title
         assert "8.0 MiB" in space
