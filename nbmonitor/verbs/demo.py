@@ -25,7 +25,7 @@ _NEEDED = {"jupyterlab": "jupyterlab", "torch": "torch", "sklearn": "scikit-lear
 )
 @click.argument("lab_options", nargs=-1, type=click.UNPROCESSED)
 def demo(folder: Path, lab_options: tuple[str, ...]) -> None:
-    """Copy the example notebooks to a folder, and open JupyterLab on them."""
+    """Copy the example notebooks, and open JupyterLab on them."""
     if missing := [
         package for module, package in _NEEDED.items() if importlib.util.find_spec(module) is None
     ]:

@@ -13,7 +13,10 @@ from nbmonitor.views.summary import damage
 @click.argument("path")
 @click.option("--source", is_flag=True, help="Include the source of the run's cell, in HTML and JSON.")
 def export(wanted: str, path: str, source: bool) -> None:
-    """Write a run or a log as .html, .csv or .json, or with no extension as a TensorBoard folder."""
+    """Write a run or a log as HTML, CSV, JSON or for TensorBoard.
+
+    PATH ends in .html, .csv or .json. With no extension, it is a folder for TensorBoard.
+    """
     run = open_run_or_log(wanted)
     digest = digest_of(run)
     try:

@@ -22,7 +22,7 @@ def open_run_or_log(name: str) -> api.Run:
     except NewerFormatError as error:
         raise BadInput(str(error)) from None
     except api.UnknownRunError as error:
-        if not os.path.exists(user_path(name)):  # noqa: PTH110 - `Path` raises for odd names
+        if not (name and os.path.exists(user_path(name))):  # noqa: PTH110 - `Path` raises for odd names
             raise BadInput(str(error)) from None
     try:
         with warnings.catch_warnings(record=True) as doubts:

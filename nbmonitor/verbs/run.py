@@ -17,7 +17,7 @@ from nbmonitor.verbs.host import BadInput, Host, pass_host
 @click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
 @pass_host
 def run(host: Host, is_module: bool, script: str, arguments: tuple[str, ...]) -> None:
-    """Run an unchanged script under full capture, with the ranks that it starts.
+    """Run an unchanged script and its ranks under full capture.
 
     For torchrun: run -m torch.distributed.run --nproc-per-node 2 train.py
     """

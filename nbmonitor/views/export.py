@@ -27,6 +27,8 @@ _FOLDER_KINDS = ("", ".tb", ".tensorboard")
 
 def export(history: History, digest: Digest, path: str | os.PathLike[str], *, source: bool = False) -> None:
     """`source` adds that of the run's cell to HTML and JSON."""
+    if not os.fspath(path):
+        raise ValueError("Cannot export to an empty path.")
     target = Path(os.path.expanduser(path))  # noqa: PTH111 - `Path` raises for an unknown user
     kind = target.suffix.lower()
     if kind in _FOLDER_KINDS or os.fspath(path).endswith(("/", os.sep)):

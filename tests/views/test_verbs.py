@@ -78,6 +78,8 @@ def test_export(runs_dir, tmp_path):
         status, output = nbmonitor("export", "b", tmp_path / path)
         assert status == 2
         assert reason in output
+    assert "an empty path" in nbmonitor("export", "b", "")[1]
+    assert "no run ''" in nbmonitor("export", "", tmp_path / "b.csv")[1]
 
 
 def test_show_compares_several_runs(runs_dir):
