@@ -78,7 +78,9 @@ class Interpreter:
     def _take_report(self, report: Report, numbers: Numbers) -> None:
         epoch = count = total = None
         if report.epoch is not None:
-            epoch = self._epoch(numbers[report.epoch], report.has_partial_epochs)
+            epoch = whole(numbers[report.epoch])
+            if report.has_partial_epochs and epoch is not None:
+                epoch = self._epoch_at(float(numbers[report.epoch]))
         if report.count is not None:
             count, total = whole(numbers[report.count]), _whole_at(numbers, report.total)
             if report.count_factor > 1 and count is not None:
@@ -113,15 +115,12 @@ class Interpreter:
         if report.is_bar and count is not None and (total is None or count < total):
             self.curves.unsettled = plan.curves
 
-    def _epoch(self, number: str, may_be_partial: bool) -> int | None:
+    def _epoch_at(self, epochs: float) -> int:
         """At 0.25 epochs a job is in its first. But 0.0, 1.0 and 2.0 alone are a data frame's counter."""
-        epoch = whole(number)
-        if epoch is None or not may_be_partial:
-            return epoch
-        if not self._has_seen_part_of_an_epoch and float(number) != epoch:
+        if not (self._has_seen_part_of_an_epoch or epochs.is_integer()):
             self._has_seen_part_of_an_epoch = True
             self.clock.call_epoch_zero_one()
-        return max(math.ceil(float(number)), 1) if self._has_seen_part_of_an_epoch else epoch
+        return max(math.ceil(epochs), 1) if self._has_seen_part_of_an_epoch else int(epochs)
 
     def _plan(self, report: Report, unnamed: Split | None) -> Plan:
         if len(self._plans) >= _MOST_PLANS:

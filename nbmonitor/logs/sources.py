@@ -21,7 +21,10 @@ class Unit:
     def percent(self, value: float) -> float:
         if self.is_fraction:
             value *= 100
-        return round(100 - value if self.is_error else value, 12)
+        if self.is_error:
+            value = 100 - value
+        # 0.07 is 7%, and not 7.000000000000001%. `round(value, 12)` takes several times as long.
+        return round(value * 1e12) / 1e12 if -1e3 < value < 1e3 else value
 
 
 class Source:
