@@ -90,7 +90,9 @@ def test_an_unsaved_dashboard_survives_a_reload_the_next_run_and_a_dead_kernel(n
 
 
 def test_zoom_and_prints_outlast_clear_output(notebook, page):
-    notebook.train("train(lambda: (clear_output(wait=True), print('my progress')))", WITHOUT_TORCH)
+    # Without the pause, a browser on a busy machine falls minutes behind the kernel.
+    source = "train(lambda: (clear_output(wait=True), print('my progress'), time.sleep(0.15)))"
+    notebook.train(source, WITHOUT_TORCH)
     notebook.loss_chart.get_by_role("button", name="log").dispatch_event("click")
     notebook.wait_for_more_steps()
     notebook.release()
