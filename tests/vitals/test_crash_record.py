@@ -1,4 +1,5 @@
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -20,16 +21,21 @@ def sampled(record):
     return wait_until(lambda: LastWords(record.folder).sample.get("time"))
 
 
-def test_samples_rest_while_steps_advance_and_resume_when_they_pause(record):
+def test_samples_rest_while_steps_advance_and_resume_when_they_pause(record, monkeypatch):
+    clock = SimpleNamespace(time=time.time, monotonic=lambda: now)
+    now = 10.0
+    monkeypatch.setattr(crash_record, "time", clock)
     record.step_tracked(0, 1.0)
-    time.sleep(0.8)  # the next step is then awaited for half as long again
+    now = 11.0
     record.step_tracked(1, 2.0)
     wait_until(lambda: not record._is_close)
     rested = sampled(record)
     time.sleep(0.5)
     assert sampled(record) == rested
 
-    wait_until(lambda: record.step_tracked(1, 2.0) or sampled(record) > rested)
+    now = 13.0
+    record.step_tracked(1, 2.0)
+    wait_until(lambda: sampled(record) > rested)
 
 
 def test_a_cell_is_sampled_however_long_the_kernel_was_idle(record):
