@@ -98,10 +98,11 @@ class LiveRuns:
         self._next_wake = 0.0
         self._writing: tuple[RunWriter, float] | None = None  # and since when
 
-    def new_run(self, name: str | None, **info: object) -> LiveRun:
+    def new_run(self, name: str | None, *, gets_checkups: bool = True, **info: object) -> LiveRun:
         notebook = os.environ.get("JPY_SESSION_NAME")
         run = LiveRun(runs_root() / self.ranks.next_run_id(), self.ranks.rank or 0)
-        run.look = self._checkup_for(run)
+        if gets_checkups:
+            run.look = self._checkup_for(run)
         if name or run.folder.name != self.ranks.proposal:  # or whoever proposed it has named it
             info["name"] = name or _program_name(notebook)
         run.on_append = functools.partial(self._unsettled.setdefault, run)

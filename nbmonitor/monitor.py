@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from nbmonitor.alerts import Alerts
@@ -16,6 +16,7 @@ from nbmonitor.capture.backlog import Backlog
 from nbmonitor.capture.imports import when_imported
 from nbmonitor.capture.series_count import SeriesCount
 from nbmonitor.capture.sites import site_of
+from nbmonitor.failures import Failures, status_after
 from nbmonitor.faults import Feature
 from nbmonitor.settings import NBMonitor
 from nbmonitor.watchdog import Watchdog
@@ -23,9 +24,7 @@ from nbmonitor.watchdog.post import Post
 
 if TYPE_CHECKING:
     from nbmonitor.capture.seams.session import Seams
-    from nbmonitor.diagnose.scene import Scene
     from nbmonitor.live import LiveRun, LiveRuns
-    from nbmonitor.store.cards import Diagnosis
     from nbmonitor.store.records import Status
 
 # A loop that only logs would outrun the tracker, with which it shares the interpreter.
@@ -39,19 +38,17 @@ class Monitor:
         self.settings.observe(lambda _: self._update_listening(), "enabled")
         self.backlog = Backlog(self._shipped)
         self.alerts = Alerts(self.settings)
+        self.failures = Failures(self.settings, self.alerts, lambda: self._runs, self.paused)
         self.watchdog = Watchdog(
             Post(self.settings, self.alerts, self.backlog, lambda: self.active_runs, lambda: self._pauses > 0)
         )
         self.on_progress: Callable[[], None] | None = None  # called by the training thread
         self.on_tracked: list[Callable[[LiveRuns], None]] = []  # called by the tracker's thread
-        self.error_is_explained = False  # that of this cell, by the cards of its child processes
-        self.namespace: Mapping[str, Any] = {}
         self.seams: Seams | None = None
         self._runs: LiveRuns | None = None
         self.is_capturing = False
         self._stop_waiting_for_torch: Callable[[], None] = lambda: None
         self._pauses = 0
-        self._failed: LiveRun | None = None
         self._starting = threading.RLock()
         self._reading = Feature("reading of tensors")
         self._observing = Feature("following of runs")
@@ -168,49 +165,13 @@ class Monitor:
         if self._runs is not None or self.backlog.has_waiting:
             self._tell(seen.Ended(status), stored=True)
             if (latest := self.latest_run) in self.active_runs and latest is not None:
-                self._failed = latest if latest.digest.outline.status == "failed" else None
+                self.failures.run_ended(latest)
         self.backlog.hurry()
 
     def forget_cell(self) -> None:
-        self._failed, self.error_is_explained = None, False
+        self.failures.forget_cell()
         if self._runs is not None:
             self._runs.active = []
-
-    def scene(self, error: BaseException) -> "Scene":
-        from nbmonitor.capture.workers import loading_behind
-        from nbmonitor.diagnose.scene import Scene
-
-        run = self._failed or next(reversed(self.active_runs), None)
-        return Scene(
-            namespace=self.namespace,
-            cell_number=self.alerts.cell_number,
-            step=run.digest.outline.last_step
-            if run and "train/step_time" in run.digest.outline.origins
-            else None,
-            epochs_finished=sum(epoch.complete for epoch in run.digest.epochs()) if run else 0,
-            loading=loading_behind(error),
-        )
-
-    def diagnose(self, error: BaseException) -> "list[Diagnosis]":
-        from nbmonitor.diagnose.engine import diagnose_exception
-
-        with self.paused():
-            return diagnose_exception(error, self.scene(error))
-
-    def report(self, error: BaseException) -> "list[Diagnosis]":
-        """The cards to show for an error. They are also stored in the run that it ended."""
-        return [] if self.error_is_explained else self.keep(self.diagnose(error), time.time())
-
-    def keep(self, cards: "list[Diagnosis]", when: float) -> "list[Diagnosis]":
-        from nbmonitor.store.records import CardShown
-
-        cards = [card for card in cards if card.id not in self.settings.ignore]
-        if self._failed is not None and cards:
-            step = self._failed.digest.outline.last_step
-            for card in cards:
-                self._failed.append(CardShown(card, step, when, cell_id=self.alerts.cell_id))
-            self.runs.catch_up(stored=True)
-        return cards
 
     def _tell(self, observation: seen.Observation, *, stored: bool = False) -> None:
         if self.seams is not None:
@@ -252,14 +213,6 @@ class Monitor:
                 self.backlog.add(seen.Resumed(time.perf_counter()))
 
 
-def status_after(error: BaseException | None) -> "Status":
-    if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
-        return "finished"
-    # torch's elastic launcher turns a signal into the second, in itself and in the ranks that it forks.
-    was_stopped = isinstance(error, KeyboardInterrupt) or type(error).__name__ == "SignalException"
-    return "interrupted" if was_stopped else "failed"
-
-
 _monitor: Monitor | None = None
 _abandoned: Monitor | None = None
 
@@ -283,7 +236,7 @@ def succeed_abandoned_monitor() -> None:
     """For a forked child that is to be captured after all."""
     if _abandoned is not None:
         monitor = the_monitor()
-        monitor.namespace = _abandoned.namespace
+        monitor.failures.namespace = _abandoned.failures.namespace
         monitor.alerts.cell_number = _abandoned.alerts.cell_number
         monitor.alerts.cell_source = _abandoned.alerts.cell_source
         if _abandoned.seams is not None:

@@ -75,7 +75,7 @@ def read_log(path: str | os.PathLike[str]) -> Run:
 def explain(exception_or_text: BaseException | str) -> list[Card]:
     """Cards for an exception or for the text of an error, root cause first. A `str` is never a path."""
     if isinstance(exception_or_text, BaseException):
-        diagnoses = the_monitor().diagnose(exception_or_text)
+        diagnoses = the_monitor().failures.diagnose(exception_or_text)
     elif isinstance(exception_or_text, str):
         from nbmonitor.diagnose.engine import diagnose_text
 

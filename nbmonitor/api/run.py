@@ -13,8 +13,9 @@ import numpy as np
 
 from nbmonitor.api.card import Card, as_card
 from nbmonitor.capture.observations import RunPinned
+from nbmonitor.failures import status_after
 from nbmonitor.live import LiveRun
-from nbmonitor.monitor import status_after, the_monitor
+from nbmonitor.monitor import the_monitor
 from nbmonitor.store.codec import NewerFormatError
 from nbmonitor.store.digest import Digest
 from nbmonitor.store.history import History, Series
@@ -171,7 +172,7 @@ class StartedRun(Run):
         monitor.end(status_after(error))
         if self._owns_capture:
             if isinstance(error, Exception):
-                monitor.report(error)  # in a notebook, the cell's end does this
+                monitor.failures.report(error)  # in a notebook, the cell's end does this
             monitor.stop_capture()
 
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from nbmonitor.capture.observations import Observation, Reading, RoutineStep
+from nbmonitor.capture.observations import Observation, Reading, RoutineStep, Update
 
 if TYPE_CHECKING:
     from nbmonitor.capture.transfer import Transfer
@@ -31,6 +31,8 @@ class Backlog:
         self._waiting_since: float | None = None
         self.last_shipped = 0.0  # when the loop last gave a sign of life, by `perf_counter`
         self._on_shipped = on_shipped
+        # Told the time of each optimizer step at once. A process that is about to die cannot wait for more.
+        self.on_update: list[Callable[[float], None]] = []
         self.add = self._waiting.append  # atomic, so that any thread, and a finalizer, may call it
 
     @property
@@ -43,9 +45,12 @@ class Backlog:
         self._readings.append(reading)
         return reading
 
-    def add_step(self, step: RoutineStep) -> None:
-        self._readings.append(step)
-        self.add(step)
+    def add_update(self, update: Update | RoutineStep) -> None:
+        if type(update) is RoutineStep:
+            self._readings.append(update)
+        self.add(update)
+        for listener in self.on_update:
+            listener(update.time)
 
     def hurry(self) -> None:
         self._due = 0.0

@@ -6,8 +6,9 @@ import threading
 import traceback
 from typing import TYPE_CHECKING
 
+from nbmonitor.failures import status_after
 from nbmonitor.faults import Feature
-from nbmonitor.monitor import Monitor, status_after
+from nbmonitor.monitor import Monitor
 from nbmonitor.notebook.outlet import show_card
 from nbmonitor.notebook.printed.output import PrintedOutput
 from nbmonitor.ticker import Ticker
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 
     from nbmonitor.notebook.dashboard import CellDashboard
-
-_REFRESH_SECONDS = 0.2
 
 
 class Cells:
@@ -35,7 +34,7 @@ class Cells:
             name: Feature(name) for name in ("the dashboard", "the end of a run", "explaining errors")
         }
         monitor.on_progress = self._show_progress
-        monitor.namespace = shell.user_ns
+        monitor.failures.namespace = shell.user_ns
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
         if _inside_a_cell():
@@ -46,7 +45,7 @@ class Cells:
         self._shell.events.unregister("post_run_cell", self._after_cell)
         self._finish(None)
         self._printed.close()
-        self._monitor.on_progress, self._monitor.namespace = None, {}
+        self._monitor.on_progress, self._monitor.failures.namespace = None, {}
 
     def _before_cell(self, info: "ExecutionInfo | None" = None) -> None:
         if not _inside_a_cell():
@@ -75,7 +74,7 @@ class Cells:
             explaining = self._features["explaining errors"]
             if isinstance(error, Exception) and explaining.on and not is_explained:
                 with explaining:
-                    cards = self._monitor.report(error)
+                    cards = self._monitor.failures.report(error)
         finally:
             self._close_dashboard()
         if cards:
@@ -103,7 +102,7 @@ class Cells:
 
                 self._dashboard = CellDashboard(self._shell)
                 self._refresher = Ticker(
-                    "refreshing the dashboard", self._dashboard.refresh, _REFRESH_SECONDS
+                    "refreshing the dashboard", self._dashboard.refresh, self._dashboard.seconds_until_refresh
                 )
             for run in self._monitor.active_runs:
                 self._dashboard.add(run.folder, run.digest)

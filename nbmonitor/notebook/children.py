@@ -4,8 +4,9 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from nbmonitor.failures import status_after
 from nbmonitor.faults import Feature
-from nbmonitor.monitor import Monitor, status_after
+from nbmonitor.monitor import Monitor
 from nbmonitor.scripts.launchers import exit_codes_in
 from nbmonitor.scripts.spawning import Invitation, invitation_from, invite_children
 
@@ -82,4 +83,4 @@ class Children:
                 ranks.expect_stop()
             exit_codes = exit_codes_in(error) if error else {}
             if ranks.finish(exit_codes) and exit_codes:
-                self._monitor.error_is_explained = True
+                self._monitor.failures.is_explained = True

@@ -20,9 +20,13 @@ if TYPE_CHECKING:
     from nbmonitor.views.widget import DashboardWidget
 
 _MIN_SECONDS_BETWEEN_PUSHES = 0.5
-# Pushes hold the interpreter lock, so larger ones come less often, to take no more than this share of it.
-_PUSH_TIME_SHARE = 0.005
+# Pushes hold the interpreter lock, so they come less often, until they take no more than this share of it.
+_PUSH_TIME_SHARE = 0.001
+# A young dashboard changes much with each push, and does not wait longer than this share of its age.
+_PAUSE_SHARE_OF_AGE = 0.2
 _MAX_SECONDS_BETWEEN_PUSHES = 10.0
+_SECONDS_BETWEEN_EARLY_LOOKS = 0.2
+_SECONDS_BETWEEN_LOOKS = 1.0
 
 _widget_feature = Feature("The dashboard's widget")
 
@@ -42,11 +46,12 @@ class CellDashboard:
         self._noted: OutputNote | None = None
         self._pushed_versions: list[int] = []
         self._next_push = 0.0
+        self._grown = time.monotonic()  # when its latest run came
 
     def add(self, folder: Path, digest: Digest) -> None:
         if folder in self._runs or self._finished:
             return
-        self._runs = self._runs | {folder: digest}
+        self._runs, self._grown = self._runs | {folder: digest}, time.monotonic()
         if self._publisher is None:
             self._open()
         elif self._output is not None:
@@ -64,10 +69,13 @@ class CellDashboard:
             if time.monotonic() >= self._next_push:
                 started = time.thread_time()
                 if self._push(live=True):
-                    pause = min(
-                        (time.thread_time() - started) / _PUSH_TIME_SHARE, _MAX_SECONDS_BETWEEN_PUSHES
-                    )
-                    self._next_push = time.monotonic() + max(pause, _MIN_SECONDS_BETWEEN_PUSHES)
+                    self._next_push = time.monotonic() + self._pause_after(time.thread_time() - started)
+
+    def seconds_until_refresh(self) -> float:
+        if self._noted is None:
+            return _SECONDS_BETWEEN_EARLY_LOOKS
+        until_push = self._next_push - time.monotonic()
+        return min(until_push if until_push > 0 else _MIN_SECONDS_BETWEEN_PUSHES, _SECONDS_BETWEEN_LOOKS)
 
     def finish(self) -> None:
         with self._refreshing:
@@ -80,6 +88,11 @@ class CellDashboard:
             bundle = output_bundle(self._id, self._run_ids(), list(self._runs.values()), live=False)
         finally:
             self._close(bundle)
+
+    def _pause_after(self, cost: float) -> float:
+        age = time.monotonic() - self._grown
+        pause = min(cost / _PUSH_TIME_SHARE, age * _PAUSE_SHARE_OF_AGE, _MAX_SECONDS_BETWEEN_PUSHES)
+        return max(pause, _MIN_SECONDS_BETWEEN_PUSHES)
 
     def _open(self) -> None:
         self._publisher = self._shell.display_pub

@@ -28,8 +28,8 @@ class Tail:
         self._is_stopping = False
         self._logs = []
         for path in paths:
-            run, settings = monitor.runs.new_run(path.name), monitor.settings
-            run.listeners.clear()  # a followed log checks its own health
+            run = monitor.runs.new_run(path.name, gets_checkups=False)  # a followed log checks its own health
+            settings = monitor.settings
             self._logs.append(FollowedLog(path, settings.log_patterns, settings.ignore, run.append))
             self._dashboard.add(run.folder, run.digest)
         self._ticker = Ticker("following of logs", self._poll, POLL_SECONDS)

@@ -4,8 +4,6 @@ import contextlib
 import math
 from typing import TYPE_CHECKING
 
-from nbmonitor.capture.imports import when_imported
-from nbmonitor.faults import Feature
 from nbmonitor.monitor import Monitor
 from nbmonitor.vitals.crash_record import CrashRecord
 
@@ -14,10 +12,7 @@ if TYPE_CHECKING:
 
 
 class BlackBox:
-    """Make it before capture starts, so that it sees each step before the seams take its time.
-
-    Without room in the temporary folder there is no record, and a death's card says less.
-    """
+    """Without room in the temporary folder there is no record, and a death's card says less."""
 
     def __init__(self, monitor: Monitor, **notes: object) -> None:
         self.record: CrashRecord | None = None
@@ -29,7 +24,8 @@ class BlackBox:
             self._undo.callback(record.discard)
             monitor.on_tracked.append(self._follow)
             self._undo.callback(monitor.on_tracked.remove, self._follow)
-            self._undo.callback(when_imported("torch", lambda: self._count_steps(record)))
+            monitor.backlog.on_update.append(record.step_ended)
+            self._undo.callback(monitor.backlog.on_update.remove, record.step_ended)
 
     def note(self, **notes: object) -> None:
         if self.record is not None:
@@ -38,12 +34,6 @@ class BlackBox:
     def discard(self) -> None:
         self.record = None
         self._undo.close()
-
-    def _count_steps(self, record: CrashRecord) -> None:
-        with Feature("the last step in a crash record"):
-            from nbmonitor.scripts.step_hook import after_each_step
-
-            self._undo.callback(after_each_step(record.step_ended))
 
     def _follow(self, runs: "LiveRuns") -> None:
         if (record := self.record) is None or (latest := runs.latest) is None:

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING
 
 from nbmonitor.alerts import print_card
 from nbmonitor.capture.imports import when_imported
+from nbmonitor.failures import status_after
 from nbmonitor.faults import Feature
-from nbmonitor.monitor import status_after, the_monitor
+from nbmonitor.monitor import the_monitor
 from nbmonitor.scripts.black_box import BlackBox
 from nbmonitor.scripts.inbox import Inbox
 from nbmonitor.scripts.launchers import exit_codes_in, when_group_forms
@@ -97,12 +98,12 @@ class Member:
     def _report(self, error: BaseException, rank: int | None) -> None:
         exit_codes, when = exit_codes_in(error), time.time()
         self._inbox.send(exit_codes=exit_codes)
-        cards = [_for_a_script(card) for card in self._monitor.diagnose(error)]
+        cards = [_for_a_script(card) for card in self._monitor.failures.diagnose(error)]
         if rank is not None and not any(card.severity == "error" for card in cards):
             from nbmonitor.diagnose.unexplained import card_for_rank
 
-            cards.insert(0, card_for_rank(rank, error, self._monitor.scene(error)))
-        for card in self._monitor.keep(cards, when):
+            cards.insert(0, card_for_rank(rank, error, self._monitor.failures.scene(error)))
+        for card in self._monitor.failures.keep(cards, when):
             if not self._inbox.send(
                 failure=card.to_dict(), rank=rank, time=when, is_hearsay=bool(exit_codes)
             ):

@@ -13,7 +13,6 @@ from nbmonitor.capture.patches import Function, Patches, hide_frame
 from nbmonitor.capture.seams.tap import never_compiled
 from nbmonitor.monitor import Monitor
 from nbmonitor.scripts.paces import OWN_TIME
-from nbmonitor.scripts.step_hook import after_each_step
 from nbmonitor.store.records import Description, Points
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ class OwnTime:
         ):
             with contextlib.suppress(AttributeError):
                 Patches().wrap(owner, name, self._timing)
-        after_each_step(self._step_ended)
+        monitor.backlog.on_update.append(self._step_ended)
         monitor.on_tracked.append(self._record)
 
     def _timing(self, original: Function) -> Function:

@@ -113,7 +113,7 @@ class CrashRecord:
     def _look_closely(self) -> None:
         if not self._is_close:
             self._is_close = True
-            self._sampler.tick(0)
+            self._sampler.wake()
 
     def _take_samples(self) -> None:
         while not self._stopping.is_set():

@@ -84,7 +84,7 @@ class OptimizerSeam:
                 rates.append((rate, first if type(first) is float else None))
         now = perf_counter()
         update = Update(now, token, parameters, rates, self._closure_backwards, scale, found_inf)
-        self._backlog.add(update)
+        self._backlog.add_update(update)
         self._closure_backwards = 0
         is_plain = self._rhythm.is_plain
         self._by_hand.stop()

@@ -163,7 +163,7 @@ class Routine:
         self._step, self._rhythm.pending, self._may_change_tray = None, 0, False
         self._slot += 1
         self._credit += 1
-        self._backlog.add_step(step)
+        self._backlog.add_update(step)
         self._backlog.ship_if_due(now)
         if stopping.reasons:
             stopping.stop_if_asked()

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from nbmonitor.capture import stopping
 from nbmonitor.capture.patches import Function, Patches, hide_frame
+from nbmonitor.failures import status_after
 from nbmonitor.faults import Feature
-from nbmonitor.monitor import Monitor, status_after
+from nbmonitor.monitor import Monitor
 from nbmonitor.notebook.printed.commands import Command, script_magic_in, script_run_by
 from nbmonitor.notebook.printed.job import PrintedJob
 
