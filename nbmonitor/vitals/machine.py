@@ -1,11 +1,14 @@
 """The `system/` series."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from itertools import groupby
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 from nbmonitor.store.records import Description, Points
 from nbmonitor.vitals.family import Family, Ration
@@ -13,6 +16,7 @@ from nbmonitor.vitals.gpus import GpuReading, Gpus
 from nbmonitor.vitals.limits import Limits
 
 _GIB = 2**30
+_GLANCE_SECONDS = 0.3
 _TEXTS = {
     "system/cpu": "Percent of the cores that this process may use, with its workers.",
     "system/memory": "GiB held by this process and its workers, without mapped files.",
@@ -63,6 +67,13 @@ class Machine:
 
     def close(self) -> None:
         self._nvml.close()
+
+
+def cpu_of_all() -> float:
+    """Percent of our cores that any program is using. It takes a moment to measure."""
+    by_core = psutil.cpu_percent(_GLANCE_SECONDS, percpu=True)
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(by_core))
+    return fmean([percent for core, percent in enumerate(by_core) if core in allowed] or by_core)
 
 
 def description(name: str) -> Description:

@@ -9,7 +9,7 @@ from nbmonitor.diagnose.rules.health.input_bound import Feeding, Standing, Times
 from nbmonitor.live import LiveRun
 from nbmonitor.store.loading import LoaderSettings
 from nbmonitor.store.records import Points
-from nbmonitor.vitals.machine import Machine
+from nbmonitor.vitals.machine import Machine, cpu_of_all
 from nbmonitor.watchdog.reporter import Reporter
 
 _RECENT_LOOKS = 30
@@ -59,6 +59,7 @@ class Waits:
             loader=self._loader,
             cores=math.ceil(machine.limits.cores),
             cpu=fmean(look.cpu for look in looks),
+            cpu_of_all=cpu_of_all(),
             gpu=fmean(gpus) if gpus else None,
         )
         if card := input_bound(feeding):

@@ -47,6 +47,7 @@ def feeding(workers, **facts):
         (2, {"cores": 64}, "num_workers=8"),
         (4, {"cpu": 97}, "Do less"),
         (4, {}, "local disk"),
+        (4, {"cpu_of_all": 99}, "what else is running"),
         (2, {"epochs": 30}, "persistent_workers=True"),
     ],
 )

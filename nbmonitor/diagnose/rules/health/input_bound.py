@@ -13,6 +13,7 @@ _WARNING_SECONDS = 60.0
 # Below this, the wait is the loader's own overhead, which workers would only add to.
 _SHORTEST_WAIT_SECONDS = 0.002
 _BUSY_PERCENT = 85.0
+_NOTABLE_PERCENT = 10.0
 _SHORT_EPOCH_SECONDS = 20.0
 
 
@@ -42,6 +43,7 @@ class Feeding:
     loader: LoaderSettings | None
     cores: int
     cpu: float  # percent of those cores
+    cpu_of_all: float = 0.0  # the same, with what other programs use
     gpu: float | None = None  # percent, of the busiest
 
 
@@ -82,6 +84,7 @@ def input_bound(feeding: Feeding) -> Verdict | None:
         f"{wait} of a step's {step}",
         "Loader": _settings(feeding.loader) if feeding.loader else None,
         "CPU": f"{feeding.cpu:.0f}% of {counted(feeding.cores, 'core')}",
+        "With other programs": f"{feeding.cpu_of_all:.0f}%" if _is_crowded(feeding) else None,
         "GPU": None if feeding.gpu is None else f"{feeding.gpu:.0f}% busy",
     }
     if feeding.standing == "resolved":
@@ -101,6 +104,10 @@ def input_bound(feeding: Feeding) -> Verdict | None:
         cause=cause,
         fixes=fixes,
     )
+
+
+def _is_crowded(feeding: Feeding) -> bool:
+    return feeding.cpu_of_all >= _BUSY_PERCENT > feeding.cpu + _NOTABLE_PERCENT
 
 
 def _settings(loader: LoaderSettings) -> str:
@@ -128,6 +135,10 @@ def _advice(feeding: Feeding) -> tuple[str, list[Fix | None]]:
         )
     if feeding.cpu >= _BUSY_PERCENT and (workers or cores == 1):
         return "The cores are busy already, so more workers would not help.", [keep, less_work]
+
+    if _is_crowded(feeding):
+        cause = "Other programs keep the cores busy, so more workers would gain little."
+        return cause, [Fix("Stop what else is running, or ask for more cores."), keep, less_work]
 
     more = min(max(cores, 2), max(8, 2 * workers)) if workers < cores else 2 * workers
     use_more = Fix(
