@@ -3,7 +3,7 @@
 It lies in a local folder of its own, which `vitals.crash_record` fills:
 
     notes.jsonl   dicts of facts; later values replace earlier ones
-    sample.json   the main thread's stack and the memory, overwritten several times a second
+    sample.json   the main thread's stack and the memory, overwritten by each new sample
     steps         mapped doubles: two pairs of a tracked step and its time, then a ring of each step's time
     fatal.txt     what faulthandler wrote for a crash
     term.txt      what it wrote for SIGTERM
@@ -32,6 +32,7 @@ TRACKED_FIELDS = 4
 Place = tuple[str, int, str]  # a file, a line and a function
 
 _RECENT_SECONDS = 60
+_WINDOWS_CRASH_CODES = 0xC0000000  # and above
 _KEPT_SECONDS = 14 * 86400
 _FATAL_SIGNALS = {
     "Segmentation fault": "SIGSEGV",
@@ -105,7 +106,7 @@ class LastWords:
     @cached_property
     def signal(self) -> str | None:
         """Only a parent learns of SIGKILL, and notes it as an exit code."""
-        if (code := self.notes.get("exit_code")) is not None:
+        if (code := self.notes.get("exit_code")) is not None and code < _WINDOWS_CRASH_CODES:
             return next((each.name for each in signal.Signals if each == -code), None)
         headline = self._text(FATAL).partition("\n")[0]
         fatal = next((name for words, name in _FATAL_SIGNALS.items() if words in headline), None)

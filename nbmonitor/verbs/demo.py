@@ -52,7 +52,7 @@ def _open_lab(folder: Path, options: tuple[str, ...]) -> None:
         "--LabApp.default_url=/lab/tree/quickstart.ipynb",
         *options,
     ]
-    if os.name == "nt":
+    if sys.platform == "win32":
         sys.exit(subprocess.call(command, cwd=folder))
     if os.geteuid() == 0:  # as in most containers, where Lab would refuse to start
         command.append("--allow-root")

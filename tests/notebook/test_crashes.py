@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import threading
 import time
@@ -56,7 +55,7 @@ def test_a_segfault_is_told_once_and_only_to_its_own_notebook(open_notebook):
     (card,), text = successor.greeting.cards, successor.greeting.card_text
     assert (card["id"], card["location"]) == ("kernel-died", "Cell 4, line 3:  ctypes.string_at(0)")
     assert "SIGSEGV" in card["title"]
-    assert re.search(r"Cell 6, line 2, in <(module|cell line: \d)>:  decode\(\)", text)
+    assert "Cell 6, line 2, in <module>:  decode()" in text
     assert "api_key = '[hidden]'\ndecode()" in text
     assert "Memory just before" in text
     assert not successor.run("%reload_ext nbmonitor").cards

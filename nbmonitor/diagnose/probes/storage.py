@@ -53,6 +53,8 @@ def free_space(path: str) -> str:
 
 
 def open_descriptors() -> str | None:
+    if sys.platform == "win32":
+        return None
     if (limits := descriptor_limits()) is None:
         return None
     limit, _ = limits

@@ -51,7 +51,7 @@ def kernel_died(death: Death) -> Verdict:
     that was training. An ordinary restart or shutdown gives none.
 
     For a crash and for SIGTERM the stack is that of the very moment. SIGKILL allows no last word, so its
-    stack is the latest of five samples a second, and only a parent such as `nbmonitor run` learns the
+    stack is the latest sample, and only a parent such as `nbmonitor run` learns the
     signal. The card blames memory only if the system's count of out-of-memory kills has risen.
 
     Under `nbmonitor run`, a crash has the id `native-crash` and a kill for memory `host-out-of-memory`.
