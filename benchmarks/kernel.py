@@ -16,8 +16,10 @@ Execute = Callable[[str], Any]
 @contextlib.contextmanager
 def kernel() -> Iterator[Execute]:
     """Yield a function that runs a cell, and returns the value of its last line if that is a literal."""
-    with tempfile.TemporaryDirectory() as runs:
-        options = {"cwd": Path(__file__).parents[1], "env": os.environ | {"NBMONITOR_DIR": runs}}
+    with tempfile.TemporaryDirectory() as folder:
+        # A temporary folder of its own holds no crash records of earlier kernels.
+        own = {"NBMONITOR_DIR": f"{folder}/runs", "TMPDIR": folder}
+        options = {"cwd": Path(__file__).parents[1], "env": os.environ | own}
         client: Any
         with run_kernel(**options) as client:
 

@@ -1,13 +1,15 @@
 """What capture costs. `docs/performance.md` has the method and the current figures."""
 
-from statistics import median
+import compileall
+from pathlib import Path
+from statistics import fmean, median
 
 import click
 
 from benchmarks.kernel import Execute, kernel
 
 _IMPORTS = "import time\nfrom benchmarks.workloads import *"
-_ROUNDS = 7
+_ROUNDS = 20
 _TINY_STEPS = 5000
 # About a minute each.
 _LONG_WORKLOADS = {
@@ -25,6 +27,7 @@ def _clocked(execute: Execute, code: str) -> tuple[float, float]:
 
 
 def load() -> None:
+    compileall.compile_dir(Path(__file__).parents[1] / "nbmonitor", quiet=1)  # as pip does
     for when, first in (("before torch", ""), ("after torch", "import torch")):
         seconds = []
         for _ in range(5):
@@ -52,9 +55,9 @@ def tiny() -> None:
         for clock, name in enumerate(("wall", "CPU")):
             # The first round warms up.
             steps = [[times[clock] / _TINY_STEPS * 1e6 for times in each] for each in rounds[1:]]
-            added, theirs = (median(step[which] - step[0] for step in steps) for which in (1, 2))
+            added, theirs = (fmean(step[which] - step[0] for step in steps) for which in (1, 2))
             print(
-                f"{workload}, {name}: bare {median(step[0] for step in steps):.0f} us a step, "
+                f"{workload}, {name}: bare {fmean(step[0] for step in steps):.0f} us a step, "
                 f"nbmonitor +{added:.0f} us, TensorBoard +{theirs:.0f} us, ratio {added / theirs:.3f}"
             )
 

@@ -1,62 +1,63 @@
-"""One run of ten million real steps, in one cell with everything on: `python -m benchmarks.soak`."""
+"""One run of ten million real steps, in one cell with everything on: `python -m benchmarks.soak`.
 
-from statistics import median
+A machine's speed drifts over such a time. So the run's last steps take turns with a new kernel's first.
+"""
 
 import click
 
-from benchmarks.kernel import kernel
+from benchmarks.kernel import Execute, kernel
 
 _BLOCK = 20_000
-_CELL = """
-def block(steps, optimizer):
-    started = time.process_time()
-    for _ in range(steps):
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(x), y).backward()
-        optimizer.step()
-    return (time.process_time() - started) / steps
-
-marks = []
-for _ in range({blocks}):
-    ours = block({block}, optimizer)
-    with torch.no_grad():
-        torch.nn.functional.cross_entropy(model(held_out), y)
-    nbmonitor.log(dict(blocks=len(marks)))
-    with nbmonitor.paused():
-        bare = block({block} // 20, optimizer)
-    marks.append((ours / bare, own_memory() - before))
-marks
-"""
+_TURNS = 30
 # The smallest model that there is, so that ten million steps take minutes and not hours.
-_SETUP = """
+_SETUP = f"""
 import time, torch
+from benchmarks.workloads import own_memory
 x, held_out, y = torch.eye(8), torch.eye(8), torch.arange(8)
 model = torch.nn.Linear(8, 8, bias=False)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 model(x).sum().backward()
-from benchmarks.workloads import own_memory
 before = own_memory()
 %load_ext nbmonitor
 %config PlainTextFormatter.max_seq_length = 0
 import nbmonitor
 nbmonitor.watch(model, every=1000)
+
+def block():
+    for _ in range({_BLOCK}):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    with torch.no_grad():
+        torch.nn.functional.cross_entropy(model(held_out), y)
+    nbmonitor.log(dict(grown=(grown := own_memory() - before)))
+    return grown
 """
+
+
+def _cpu_seconds_of_a_block(execute: Execute) -> float:
+    before, _, after = map(execute, ("time.process_time()", "block()", "time.process_time()"))
+    return float(after - before)
 
 
 @click.command()
 @click.option("--steps", default=10_000_000, show_default=True)
 def main(steps: int) -> None:
-    with kernel() as execute:
-        execute(_SETUP)
-        marks = execute(_CELL.format(blocks=steps // _BLOCK, block=_BLOCK))
-        stored = execute("len(nbmonitor.current_run().series('train/loss'))")
-    tenth = max(1, len(marks) // 10)
-    for name, part in (("first", marks[:tenth]), ("last", marks[-tenth:])):
+    with kernel() as old, kernel() as young:
+        old(_SETUP)
+        grown = old(f"[block() for _ in range({steps // _BLOCK})]")
+        tenth = max(1, len(grown) // 10)
+        peaks = (max(grown[start : start + tenth]) for start in range(0, len(grown), tenth))
+        print("Growth by the tenth, in MB:", *(f"{peak / 1e6:.0f}" for peak in peaks), flush=True)
+
+        young(f"{_SETUP}block()")  # with the imports of a first training
+        turns = [(_cpu_seconds_of_a_block(old), _cpu_seconds_of_a_block(young)) for _ in range(_TURNS)]
+        last, first = (sum(seconds) / _TURNS / _BLOCK * 1e6 for seconds in zip(*turns, strict=True))
         print(
-            f"The {name} tenth: {median(ratio for ratio, _ in part):.3f} times the CPU of a paused step, "
-            f"and the kernel has grown by {max(grown for _, grown in part) / 1e6:.0f} MB"
+            f"CPU for a step: {last:.0f} us at the end, {first:.0f} us in a new run, ratio {last / first:.3f}"
         )
-    print(f"{stored:,} steps are stored")
+        stored = old("len(nbmonitor.current_run().series('train/loss'))")
+    print(f"{stored:,} of {(len(grown) + _TURNS) * _BLOCK:,} steps are stored")
 
 
 if __name__ == "__main__":
