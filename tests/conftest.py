@@ -61,7 +61,10 @@ def module_kernel(tmp_path_factory, fault_log):
 def kernel(module_kernel, tmp_path, runs_dir):
     """A kernel with nbmonitor freshly loaded and no variables. A module shares it, to import torch once."""
     module_kernel.run(f"""
-        %reset -f
+        try:
+            %reset -f
+        except KeyError:  # torch 2.3 takes its compiled functions out of the namespace meanwhile
+            %reset -f
         import os
         os.chdir({str(tmp_path)!r})
         os.environ["NBMONITOR_DIR"] = {str(runs_dir)!r}

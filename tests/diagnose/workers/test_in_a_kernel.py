@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 
 import psutil
 import pytest
@@ -188,8 +189,11 @@ def test_shared_memory_is_compared_with_the_batches_in_flight(kernel_with_small_
 
         card = the_card(cell)
         assert card["id"] == "shared-memory-full"
-        assert card["title"] == "`/dev/shm` has 8.0 MiB, and the batches in flight need 48.0 MiB"
-        assert card["fixes"][0]["code"] == "docker run --shm-size=1g ..."
+        if version("torch").startswith("2.3."):  # its worker dies of SIGBUS, and cannot tell the batch's size
+            assert card["/dev/shm"].startswith("8.0 MiB in all")
+        else:
+            assert card["title"] == "`/dev/shm` has 8.0 MiB, and the batches in flight need 48.0 MiB"
+            assert card["fixes"][0]["code"] == "docker run --shm-size=1g ..."
         kernel_with_small_shm.run("end_workers()")
 
 
