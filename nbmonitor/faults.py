@@ -1,11 +1,13 @@
 """Keeps our own faults out of the user's code: a feature that fails turns itself off and says so once."""
 
 import contextlib
+import inspect
+import itertools
 import os
 import sys
 import traceback
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 
 # Names a file that gets the traceback of each contained fault. Tests fail when it is not empty.
 FAULT_LOG_VARIABLE = "NBMONITOR_FAULT_LOG"
@@ -28,10 +30,24 @@ def log_fault(name: str, error: BaseException) -> None:
             log.write(f"{name}:\n{''.join(traceback.format_exception(error))}\n")
 
 
+def is_from_signal_handler(error: BaseException) -> bool:
+    """A handler runs wherever the main thread is, so its time limit or preemption may surface in our code."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(itertools.starmap(_handles_signal, itertools.pairwise(frames)))
+
+
+def _handles_signal(caller: FrameType, callee: FrameType) -> bool:
+    """Told by its arguments, a number and the interrupted frame. A handler may have replaced itself."""
+    names, rest, _, values = inspect.getargvalues(callee)
+    more = values.get(rest or "")
+    arguments = [*map(values.get, names), *(more if type(more) is tuple else ())]
+    return any(isinstance(number, int) and frame is caller for number, frame in itertools.pairwise(arguments))
+
+
 class Feature:
     """A part of nbmonitor that can fail alone. Run its work as `if feature.on: with feature: ...`.
 
-    Only `Exception` is contained, so the stop button still works.
+    Only `Exception` is contained, and none that a signal handler raised, so a loop can still be stopped.
     """
 
     def __init__(self, name: str) -> None:
@@ -39,6 +55,8 @@ class Feature:
         self.on = True
 
     def fail(self, error: Exception) -> None:
+        if is_from_signal_handler(error):
+            raise error
         self.on = False
         log_fault(self.name, error)
         warn_once(

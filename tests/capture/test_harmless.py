@@ -242,7 +242,9 @@ def test_a_step_reads_no_value_on_the_host(kernel):
             return +reads
         with nbmonitor.paused():
             bare = fit()
-        with mock.patch.object(backlog, "SHIP_SECONDS", 1000):  # batches by size alone, on any machine
+        # With both timers off, batches go by size alone, on any machine.
+        never_forgotten = mock.patch.object(backlog.Backlog, "ship_if_forgotten")
+        with mock.patch.object(backlog, "SHIP_SECONDS", 1000), never_forgotten:
             added = fit() - bare
         """,
     )
@@ -272,15 +274,15 @@ def test_nothing_is_recorded_while_a_cuda_graph_is_captured(kernel):
 
 
 INTERRUPTER = """
-import sys
-def interrupt_after(lines):
+import signal, sys
+def interrupt_after(lines, by=signal.SIGINT):
     def trace(frame, event, arg):
         nonlocal lines
         if not frame.f_globals.get("__name__", "").startswith("nbmonitor.capture"):
             return None
         lines -= event == "line" and frame.f_code.co_name not in ("__del__", "<lambda>")
         if lines == 0:
-            raise KeyboardInterrupt
+            signal.raise_signal(by)
         return trace
     sys.settrace(trace)
 """
@@ -321,6 +323,40 @@ def test_a_routine_goes_on_soundly_after_an_interrupt_at_any_line_of_ours(kernel
     truth = kernel.value("TRUTH")
     assert stored >= set(zip(truth["train/loss"], truth["train/top1"], strict=True))
     assert steps(kernel, "train/loss") == list(range(len(steps(kernel, "train/loss"))))
+
+
+@pytest.mark.parametrize(
+    "handler",
+    ["lambda number, frame: preempt()", "lambda *_: preempt()", "Job().stop", "functools.partial(once, 'x')"],
+)
+def test_what_a_signal_handler_raises_inside_our_code_reaches_the_user(kernel, handler):
+    kernel.run(SETUP + INTERRUPTER)
+    kernel.run(
+        textwrap.dedent(f"""
+        import functools
+        class Preempted(Exception): pass
+        def preempt(): raise Preempted
+        class Job:
+            def stop(self, number, frame): preempt()
+        def once(name, number, frame):
+            signal.signal(number, signal.SIG_IGN)
+            preempt()
+
+        caught = 0
+        for lines in range(1, 900, 9):
+            signal.signal(signal.SIGUSR1, {handler})
+            try:
+                interrupt_after(lines, by=signal.SIGUSR1)
+                train(), train(), train()
+            except Preempted:
+                caught += 1
+            sys.settrace(None)
+        """)
+    )
+    kernel.run("TRUTH.clear(); train()")
+
+    assert kernel.value("caught") == 100
+    assert values(kernel, "train/loss")[-7:] == kernel.value("TRUTH['train/loss']")
 
 
 def test_the_stop_button_stops_a_training(kernel):

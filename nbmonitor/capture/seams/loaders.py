@@ -18,7 +18,7 @@ from nbmonitor.capture.seams.feed import Cursor, Feed
 from nbmonitor.capture.seams.routine import Routine
 from nbmonitor.capture.seams.tap import Args, Kwargs, Tap
 from nbmonitor.capture.tensors import sum_if_small, tensors_in
-from nbmonitor.faults import Feature
+from nbmonitor.faults import Feature, is_from_signal_handler
 
 _DALI = "nvidia.dali.plugin.pytorch"
 _MAX_SUMS = 3
@@ -129,7 +129,9 @@ class LoaderSeam:
 def _length(iterator: Any) -> int | None:
     try:
         return len(iterator)
-    except Exception:  # a stream has no length, and a custom sampler may raise anything to say so
+    except Exception as error:  # a stream has no length, and a custom sampler may raise anything to say so
+        if is_from_signal_handler(error):
+            raise
         return None
 
 
