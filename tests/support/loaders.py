@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 
 from nbmonitor.capture import workers
 from nbmonitor.capture.patches import Patches
+from nbmonitor.capture.workers.crews import live_iterators
 from nbmonitor.diagnose.engine import diagnose_exception
 from nbmonitor.diagnose.scene import Scene
 
@@ -59,10 +60,13 @@ class Faulty(Dataset):
 
 
 def end_workers():
-    """torch waits 5 seconds for each worker of an iterator that is left to the garbage collector."""
+    """Left to the garbage collector, an iterator waits 5 seconds a worker, and closes its pipes twice."""
     for child in multiprocessing.active_children():
         child.terminate()
         child.join()
+    for iterator, crew in live_iterators():
+        if crew.pids:
+            iterator._shutdown_workers()
     _errors.clear()
 
 
@@ -75,9 +79,17 @@ def seams():
     patches.undo()
 
 
+def _exhaust(loader):
+    try:
+        list(loader)
+    except (ConnectionError, EOFError):
+        time.sleep(1)  # if a worker is dying, torch's signal handler is about to raise as well
+        raise
+
+
 def error_from(loader):
     with pytest.raises(Exception) as caught:  # noqa: PT011 - a dying worker has many ways to be noticed
-        list(loader)
+        _exhaust(loader)
     _errors.append(caught.value)
     return caught.value
 

@@ -136,8 +136,9 @@ def test_a_crash_leaves_the_workers_own_stack(method):
 
 def test_a_crash_in_a_file_with_accents_names_that_file():
     source = compile("lambda _: fail('segfault')", "données.py", "eval")
+    worker = dead_worker(Faulty(length=1), collate_fn=eval(source))
 
-    assert "données.py" in [line.file for line in dead_worker(Faulty(), collate_fn=eval(source)).stack]
+    assert "données.py" in [line.file for line in worker.stack]
 
 
 def test_persistent_workers_are_followed_into_later_epochs():
