@@ -74,7 +74,7 @@ def test_compile_has_the_same_graphs_breaks_and_recompiles(tmp_path, backend):
         tmp_path,
         f"""
         import functools, sys, warnings
-        from torch._dynamo.utils import counters
+        from torch._dynamo.utils import counters, guard_failures
         warnings.filterwarnings("error", message=".*global hooks.*")
         compiled = functools.partial(torch.compile, backend={backend!r})
         loader = DataLoader(train_set, batch_size=50)
@@ -87,7 +87,7 @@ def test_compile_has_the_same_graphs_breaks_and_recompiles(tmp_path, backend):
                 with torch.no_grad():
                     [model(x) for x, _ in loader]
             RESULT[name] = [counters["stats"]["unique_graphs"], sum(counters["graph_break"].values()),
-                            counters["frames"]["total"]]
+                            sum(map(len, guard_failures.values())), counters["frames"]["total"]]
 
         plain = model
         if "nbmonitor" in sys.modules:
@@ -125,9 +125,11 @@ def test_compile_has_the_same_graphs_breaks_and_recompiles(tmp_path, backend):
 
     if version("torch").startswith("2.13."):
         assert watched == bare
-    for name, counts in bare.items():  # other versions look at a frame less, or count a break less
-        assert watched[name][0] == counts[0]
-        assert all(ours <= theirs for ours, theirs in zip(watched[name], counts, strict=True))
+    # Other versions glance at other frames, and may count a break less in an optimizer's step.
+    for name, (graphs, breaks, recompiles, _) in bare.items():
+        assert watched[name][0] == graphs
+        assert watched[name][1] <= breaks
+        assert watched[name][2] <= recompiles
     assert stored_lengths("train/loss") == [8 * len(bare)]
 
 
@@ -274,13 +276,15 @@ def test_nothing_is_recorded_while_a_cuda_graph_is_captured(kernel):
 
 
 INTERRUPTER = """
-import signal, sys
+import signal, sys, traceback
 def interrupt_after(lines, by=signal.SIGINT):
     def trace(frame, event, arg):
         nonlocal lines
         if not frame.f_globals.get("__name__", "").startswith("nbmonitor.capture"):
             return None
-        lines -= event == "line" and frame.f_code.co_name not in ("__del__", "<lambda>")
+        # Python drops whatever is raised in a finalizer.
+        is_final = any(outer.f_code.co_name == "__del__" for outer, _ in traceback.walk_stack(frame))
+        lines -= event == "line" and not is_final and frame.f_code.co_name != "<lambda>"
         if lines == 0:
             signal.raise_signal(by)
         return trace

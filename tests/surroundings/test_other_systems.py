@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 WITHOUT_POSIX = """
-import faulthandler, importlib, os, pkgutil, signal, sys
+import faulthandler, importlib, os, pkgutil, shutil, signal, sys
 import anywidget, click, IPython, jupyter_server.base.handlers, numpy, psutil, rich.console, torch
 
 for name in ("fcntl", "resource", "termios", "pty", "tty", "pwd", "grp"):
@@ -12,6 +12,7 @@ for name in ("fcntl", "resource", "termios", "pty", "tty", "pwd", "grp"):
 for name in "fork register_at_fork killpg setsid getuid geteuid sched_getaffinity statvfs".split():
     delattr(os, name)
 del os.pread, os.pwrite, os.O_NOFOLLOW, os.O_NONBLOCK, os.O_DIRECTORY
+os.supports_dir_fd.clear(), importlib.reload(shutil)
 for name in "SIGKILL SIGHUP SIGQUIT SIGBUS SIGUSR1 SIGUSR2 SIGCHLD SIGPIPE SIGALRM SIGSTOP SIGTSTP".split():
     delattr(signal, name)
 del faulthandler.register, faulthandler.unregister, psutil.Process.num_fds
