@@ -2,14 +2,14 @@
 
 import compileall
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean, median, stdev
 
 import click
 
 from benchmarks.kernel import Execute, kernel
 
 _IMPORTS = "import time\nfrom benchmarks.workloads import *"
-_ROUNDS = 20
+_TINY_ROUNDS = {"tiny_mlp": 60, "tiny_mlp_with_loader": 20}
 _TINY_STEPS = 5000
 # About a minute each.
 _LONG_WORKLOADS = {
@@ -40,11 +40,11 @@ def load() -> None:
 
 
 def tiny() -> None:
-    for workload in ("tiny_mlp", "tiny_mlp_with_loader"):
+    for workload, count in _TINY_ROUNDS.items():
         rounds = []
         with kernel() as execute:
             execute(f"{_IMPORTS}\nworkload = {workload}()")
-            for _ in range(_ROUNDS + 1):
+            for _ in range(count + 1):
                 bare = _clocked(execute, f"train(workload, {_TINY_STEPS})")
                 execute("%load_ext nbmonitor")
                 ours = _clocked(execute, f"train(workload, {_TINY_STEPS})")
@@ -56,9 +56,11 @@ def tiny() -> None:
             # The first round warms up.
             steps = [[times[clock] / _TINY_STEPS * 1e6 for times in each] for each in rounds[1:]]
             added, theirs = (fmean(step[which] - step[0] for step in steps) for which in (1, 2))
+            error = stdev(step[1] - step[0] for step in steps) / count**0.5
             print(
                 f"{workload}, {name}: bare {fmean(step[0] for step in steps):.0f} us a step, "
-                f"nbmonitor +{added:.0f} us, TensorBoard +{theirs:.0f} us, ratio {added / theirs:.3f}"
+                f"nbmonitor +{added:.0f} us, TensorBoard +{theirs:.0f} us, "
+                f"ratio {added / theirs:.3f} (standard error {error / theirs:.3f})"
             )
 
 
